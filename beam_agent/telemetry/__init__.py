@@ -1,0 +1,39 @@
+"""A synchronous event bus in the manner of Erlang's `:telemetry`.
+
+It needs only the standard library and knows nothing of agents, so any library can emit on it.
+"""
+
+from ._bus import (
+    HANDLER_FAILURE,
+    Attachment,
+    Handler,
+    HandlerRow,
+    attach,
+    attach_many,
+    detach,
+    execute,
+    kind_of,
+    list_handlers,
+    listening,
+)
+from ._names import Pattern, check_name
+from ._span import Span, span, unique_id
+
+__all__ = [
+    "HANDLER_FAILURE",
+    "Attachment",
+    "Handler",
+    "HandlerRow",
+    "Pattern",
+    "Span",
+    "attach",
+    "attach_many",
+    "check_name",
+    "detach",
+    "execute",
+    "kind_of",
+    "list_handlers",
+    "listening",
+    "span",
+    "unique_id",
+]

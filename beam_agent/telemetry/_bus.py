@@ -1,0 +1,203 @@
+"""The table of handlers, and dispatch over it."""
+
+import inspect
+import logging
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+from ._names import Pattern, check_name, check_pattern, matches
+
+Handler = Callable[..., object]
+"""`handler(event, measurements, metadata)`. A fourth parameter receives the config."""
+
+HANDLER_FAILURE = "telemetry.handler.failure"
+_MAX_CACHED_NAMES = 4096
+
+
+class HandlerRow(NamedTuple):
+    id: Hashable
+    event: str
+    function: Handler
+    config: Any
+
+
+@dataclass(eq=False, slots=True)
+class Attachment:
+    """A handler on the bus. Leaving it as a context manager detaches it."""
+
+    id: Hashable
+    events: tuple[str, ...]
+    function: Handler
+    config: Any = field(repr=False)
+    _call: Handler = field(repr=False)
+    _on_detach: Callable[[], object] | None = field(repr=False)
+
+    def detach(self) -> bool:
+        """Return False if it had already gone. A successor with the same id is left alone."""
+        global _routes
+        with _lock:
+            if self not in _routes.attached:
+                return False
+            _routes = _Routes(tuple(other for other in _routes.attached if other is not self))
+        if self._on_detach:
+            self._on_detach()
+        return True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.detach()
+
+
+class _Routes(dict[str, tuple[Attachment, ...]]):
+    """Handlers by event name. A change replaces the whole table, so dispatch needs no lock."""
+
+    def __init__(self, attached: tuple[Attachment, ...]) -> None:
+        self.attached = attached
+
+    def __missing__(self, name: str) -> tuple[Attachment, ...]:
+        check_name(name)
+        if len(self) >= _MAX_CACHED_NAMES:
+            self.clear()
+        found = self[name] = tuple(
+            each for each in self.attached if any(matches(p, name) for p in each.events)
+        )
+        return found
+
+
+_routes = _Routes(())
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+def attach(id: Hashable, event: Pattern, function: Handler, config: Any = None) -> Attachment:
+    """Call `function` for each event that matches, in the emitter's thread, in attach order."""
+    return attach_many(id, [event], function, config)
+
+
+def attach_many(
+    id: Hashable,
+    events: Iterable[Pattern],
+    function: Handler,
+    config: Any = None,
+    *,
+    on_detach: Callable[[], object] | None = None,
+) -> Attachment:
+    """Like `attach`, for several patterns. `on_detach` runs once, however the handler leaves."""
+    global _routes
+    if isinstance(events, str):
+        raise TypeError("attach_many takes a list of events; attach takes one")
+    patterns = tuple(dict.fromkeys(map(check_pattern, events)))
+    if not patterns:
+        raise ValueError("attach_many needs at least one event")
+    attachment = Attachment(id, patterns, function, config, _bind(function, config), on_detach)
+    with _lock:
+        if any(other.id == id for other in _routes.attached):
+            raise ValueError(f"a handler with the id {id!r} is already attached")
+        _routes = _Routes((*_routes.attached, attachment))
+    return attachment
+
+
+def detach(id: Hashable) -> bool:
+    """Detach a handler from all its events. Return False if it wasn't attached."""
+    return any(each.detach() for each in _routes.attached if each.id == id)
+
+
+def list_handlers(prefix: Pattern = "") -> list[HandlerRow]:
+    """Return a row for each attached pattern that starts with the segments of `prefix`."""
+    start = check_pattern(prefix).removesuffix("*").rstrip(".") if prefix else ""
+    return [
+        HandlerRow(each.id, event, each.function, each.config)
+        for each in _routes.attached
+        for event in each.events
+        if not start or f"{event}.".startswith(f"{start}.")
+    ]
+
+
+def listening(event: str) -> bool:
+    """Say whether any handler would get `event`, so that an emitter can skip its payload."""
+    return _routes[event] != ()
+
+
+def execute(
+    event: str, measurements: Mapping[str, Any], metadata: Mapping[str, Any] | None = None
+) -> None:
+    """Call the handlers of `event`, each with its own shallow copy of the two mappings."""
+    for attachment in _routes[event]:
+        # Copied outside the `try`, so that no handler is blamed for the emitter's bad argument.
+        numbers, labels = {**measurements}, {} if metadata is None else {**metadata}
+        call = attachment._call
+        try:
+            call(event, numbers, labels)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:
+            _evict(attachment, event, error)
+
+
+def kind_of(error: BaseException) -> str:
+    """Classify an escape as Erlang would: `error`, `exit` or `throw`."""
+    if isinstance(error, Exception):
+        return "error"
+    # A program that never imported asyncio has no cancellation, and shouldn't pay for the import.
+    cancelled = getattr(sys.modules.get("asyncio"), "CancelledError", SystemExit)
+    return "exit" if isinstance(error, (cancelled, KeyboardInterrupt, SystemExit)) else "throw"
+
+
+def _bind(function: Handler, config: Any) -> Handler:
+    if not callable(function):
+        raise TypeError(f"a handler must be callable, not {type(function).__name__}")
+    deferred = inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction
+    if any(test(f) for test in deferred for f in (function, type(function).__call__)):
+        raise TypeError("a handler is a plain function; telemetry.subscribe serves async code")
+    signature = inspect.signature(function)
+
+    def takes(count: int) -> bool:
+        try:
+            signature.bind(*range(count))
+        except TypeError:
+            return False
+        return True
+
+    if takes(4) and (config is not None or not takes(3)):
+        return lambda event, numbers, labels: function(event, numbers, labels, config)
+    if takes(3):
+        return function
+    raise TypeError(f"a handler takes (event, measurements, metadata[, config]), not {signature}")
+
+
+def _evict(attachment: Attachment, event: str, error: BaseException) -> None:
+    if not attachment.detach():
+        return
+    # As text and unchained: the exception that the emitter was handling may hold a tool's content.
+    logging.getLogger("beam_agent.telemetry").error(
+        "Handler %r failed on %s and was detached\n%s",
+        attachment.id,
+        event,
+        "".join(traceback.format_exception(error, chain=False)).rstrip(),
+    )
+    execute(
+        HANDLER_FAILURE,
+        {"system_time": time.time_ns(), "monotonic_time": time.monotonic_ns(), "count": 1},
+        {
+            "event_name": event,
+            "handler_id": attachment.id,
+            "kind": kind_of(error),
+            "exception_type": type(error).__name__,
+        },
+    )

@@ -1,0 +1,39 @@
+"""A guarded LLM agent runner with safe telemetry, for services and Apache Beam."""
+
+from . import events, telemetry
+from .agent.agent import Agent
+from .agent.budget import Budget
+from .agent.guardrails import Guardrails
+from .agent.run import PendingCall, Run, RunError
+from .agent.streaming import Reset, TextDelta
+from .agent.tools import Tool, ToolContext, ToolError, tool
+from .agent.verification import Rejected
+from .events import ErrorType
+from .messages import Message, ToolCall
+from .models.protocol import ModelError, Reply, Request
+from .usage import Usage
+
+__all__ = [
+    "Agent",
+    "Budget",
+    "ErrorType",
+    "Guardrails",
+    "Message",
+    "ModelError",
+    "PendingCall",
+    "Rejected",
+    "Reply",
+    "Request",
+    "Reset",
+    "Run",
+    "RunError",
+    "TextDelta",
+    "Tool",
+    "ToolCall",
+    "ToolContext",
+    "ToolError",
+    "Usage",
+    "events",
+    "telemetry",
+    "tool",
+]

@@ -1,0 +1,30 @@
+"""Text on its way into a transcript or an error message."""
+
+import traceback
+
+
+def encodable(text: str) -> str:
+    """Replace lone surrogates, as in undecodable file names, which no server takes."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def clip(text: str, limit: int) -> str:
+    """Return at most `limit` characters: the head and the tail, with a mark between."""
+    if len(text) <= limit:
+        return text
+    mark = f"\n[... cut from {len(text)} characters ...]\n"
+    if len(mark) > limit // 2:
+        mark = "…"[:limit]
+    room = limit - len(mark)
+    return text[: room - room // 2] + mark + text[len(text) - room // 2 :]
+
+
+def one_line(text: str, limit: int = 500) -> str:
+    """Make another party's text fit to print: short, on one line, with no control characters."""
+    printable = "".join(char if char.isprintable() else " " for char in clip(text, limit))
+    return " ".join(printable.split())
+
+
+def describe(error: BaseException) -> str:
+    """Return the exception's type and message, even if its `__str__` raises."""
+    return one_line("".join(traceback.format_exception_only(error)))

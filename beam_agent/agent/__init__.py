@@ -1,0 +1,1 @@
+"""The agent loop and its parts. `loop.py` is the place to start reading."""

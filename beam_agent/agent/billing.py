@@ -1,0 +1,84 @@
+"""Charging one attempt to its run, the runs above it, and their shared budgets."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..models.policies import Route
+from ..models.prices import Pricer, known_prices, prices_of
+from ..usage import Usage
+from .budget import Amount, Budget
+from .guardrails import Breach
+from .state import RunState
+from .tokens import message_tokens
+from .trace import ModelStep, WaitStep
+
+_ASSUMED_OUTPUT_TOKENS = 4096
+
+
+class Bill:
+    step: ModelStep
+    prices: Pricer | None = None
+    holds: tuple[tuple[Budget, Any], ...] = ()
+    tokens = cost = 0
+
+    def __init__(self, state: RunState, route: Route) -> None:
+        self.state = state
+        self.route = route
+
+    async def reserve(self) -> None:
+        """Hold this attempt's likely size on each shared budget, or end the run."""
+        state, model = self.state, self.route.model
+        self.prices = await prices_of(model)
+        output = getattr(model, "max_output_tokens", None) or _ASSUMED_OUTPUT_TOKENS
+        amount = self._amount(Usage(state.prompt_tokens(), output))
+        wait = WaitStep(state.iteration, "budget", state.elapsed_ms())
+        # In one order for all runs, so that no two wait for each other's holds.
+        for budget in sorted(state.ledger.budgets, key=lambda budget: budget.account.identity):
+            hold = await budget.reserve(amount, state.ledger.deadline)
+            if isinstance(hold, Breach):
+                raise state.reject(hold, "before_step")
+            if hold is not None:
+                self.holds += ((budget, hold),)
+            state.check_time("before_step")
+        wait.duration_ms = state.elapsed_ms() - wait.started_ms
+        if wait.duration_ms >= 1:
+            state.record(wait)
+
+    def close(self, usage: Usage | None) -> None:
+        """Charge and record the attempt. What its usage leaves unknown, limits estimate."""
+        state, step = self.state, self.step
+        state.on_interrupt = None
+        if usage is not None:
+            if self.route.priced and self.prices is None:
+                self.prices = known_prices(self.route.model)
+            if usage.input_tokens is None or usage.output_tokens is None:
+                if state.ledger.capped or state.ledger.budgets:
+                    self.tokens, self.cost = self._amount(self._filled_in(usage))
+            else:
+                if self.prices is not None and usage.cost_nano_usd is None:
+                    usage = replace(usage, cost_nano_usd=self.prices.cost(usage))
+                self.tokens = (usage.input_tokens or 0) + (usage.output_tokens or 0)
+                self.cost = usage.cost_nano_usd or 0
+            if usage.input_tokens and (state.estimating or state.ledger.budgets):
+                state.estimator().correct(state.context, usage.input_tokens)
+            step.usage = usage
+            state.ledger.charge(usage, self.tokens, self.cost)
+        state.record(step)
+
+    def interrupt(self) -> None:
+        """The run is ending with this attempt in flight, and the provider may still bill for it."""
+        self.step.duration_ms = self.state.elapsed_ms() - self.step.started_ms
+        self.close(Usage())
+
+    async def settle(self) -> None:
+        for budget, hold in self.holds:
+            await budget.account.settle(hold, Amount(self.tokens, self.cost))
+
+    def _filled_in(self, usage: Usage) -> Usage:
+        output = message_tokens(self.step.message) if self.step.message else 0
+        return Usage(
+            usage.input_tokens or self.state.prompt_tokens(), usage.output_tokens or output
+        )
+
+    def _amount(self, usage: Usage) -> Amount:
+        return Amount(usage.total_tokens or 0, self.prices.cost(usage) if self.prices else 0)

@@ -1,0 +1,94 @@
+"""Folding old exchanges into one summary. Pure functions: the same input gives the same bytes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from .._text import clip
+from ..messages import Message
+
+Compressor = Callable[[list[Message], int], Sequence[Message]]
+"""`compressor(messages, limit)` returns at most `limit` messages. It may be async."""
+
+_HEADING = "[Summary of earlier messages]"
+_LINE_CHARS = 200
+
+
+class Layout(NamedTuple):
+    """A context's messages by index: those that must stay, and whole exchanges that may fold."""
+
+    pinned: list[int]
+    foldable: list[list[int]]
+
+    @property
+    def minimum_messages(self) -> int:
+        return len(self.pinned) + bool(self.foldable)
+
+
+def lay_out(messages: Sequence[Message], goal: Message | None) -> Layout:
+    """Pin the instructions, the goal and the newest exchange."""
+    pinned: list[int] = []
+    exchanges: list[list[int]] = []
+    asked = False
+    for index, message in enumerate(messages):
+        if message.role == "system" or message is goal:
+            pinned.append(index)
+        elif message.role == "tool" or (message.role == "assistant" and asked):
+            exchanges[-1].append(index)
+        else:
+            exchanges.append([index])
+        asked = message.role == "user" and message is not goal and not _is_summary(message)
+    if exchanges and exchanges[-1][-1] == len(messages) - 1:
+        pinned += exchanges.pop()
+    return Layout(pinned, exchanges)
+
+
+def exchanges_to_fold(layout: Layout, weights: Sequence[int], target: float) -> int:
+    """Count the oldest exchanges that must go for the rest to weigh at most `target`."""
+    weight = sum(weights)
+    for count, exchange in enumerate(layout.foldable):
+        if weight <= target:
+            return count
+        weight -= sum(weights[index] for index in exchange)
+    return len(layout.foldable)
+
+
+def fold(messages: Sequence[Message], layout: Layout, count: int, chars: int) -> list[Message]:
+    """Replace the oldest `count` exchanges by a summary, where the last of them stood."""
+    folded = [index for exchange in layout.foldable[:count] for index in exchange]
+    summary = Message("user", _summarize([messages[index] for index in folded], chars))
+    gone = set(folded)
+    kept = [message for index, message in enumerate(messages[: folded[-1]]) if index not in gone]
+    return [*kept, summary, *messages[folded[-1] + 1 :]]
+
+
+def _summarize(messages: Sequence[Message], chars: int) -> str:
+    lines = []
+    room = chars - len(_HEADING)
+    for line in _lines_newest_first(messages):
+        room -= len(line) + 1
+        if room < 0:
+            break
+        lines.append(line)
+    return "\n".join([_HEADING, *reversed(lines)])[:chars]
+
+
+def _lines_newest_first(messages: Sequence[Message]) -> Iterator[str]:
+    for message in reversed(messages):
+        if _is_summary(message):
+            yield from reversed(message.content.split("\n")[1:])
+            continue
+        for call in reversed(message.tool_calls):
+            yield _line("assistant called", f"{call.name}({call.arguments})")
+        if message.content:
+            yield _line(
+                "tool returned" if message.role == "tool" else message.role, message.content
+            )
+
+
+def _line(speaker: str, text: str) -> str:
+    # On one line, so that a tool's text can't pose as another speaker's.
+    return f"{speaker}: {' '.join(clip(text, _LINE_CHARS).split())}"
+
+
+def _is_summary(message: Message) -> bool:
+    return message.role == "user" and message.content.startswith(_HEADING)

@@ -1,0 +1,71 @@
+"""The limits on a run, and the checks that hold it to them."""
+
+import json
+from dataclasses import dataclass, fields
+from hashlib import blake2b
+from typing import NamedTuple
+
+from .._checks import check_count, check_number
+from ..messages import ToolCall
+from ..usage import NANO
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Guardrails:
+    """Limits on one run. Zero is a valid limit; those that default to None are off."""
+
+    max_iterations: int = 25
+    max_tool_calls: int = 100
+    max_execution_time_ms: int = 300_000
+    timeout_grace_ms: int = 1_000
+    max_context_messages: int = 200
+    summary_char_limit: int = 4_000
+    max_tool_result_chars: int = 50_000
+    max_parallel_tools: int = 16
+    max_output_retries: int = 2
+    max_context_tokens: int | None = None
+    max_total_tokens: int | None = None
+    max_cost_usd: float | None = None
+    max_repeats: int | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is not None or field.default is not None:
+                check = check_number if field.name == "max_cost_usd" else check_count
+                check(field.name, value)
+
+
+class Breach(NamedTuple):
+    """A limit that has been reached, in the unit that `events.GUARDRAILS` gives it."""
+
+    guardrail: str
+    observed: int
+    limit: int
+
+
+def to_nano(usd: float | None) -> int | None:
+    return None if usd is None else round(usd * NANO)
+
+
+def overspent(
+    tokens: int, cost: int, max_tokens: int | None, max_cost: int | None
+) -> Breach | None:
+    if max_tokens is not None and tokens >= max_tokens:
+        return Breach("max_total_tokens", tokens, max_tokens)
+    if max_cost is not None and cost >= max_cost:
+        return Breach("max_cost", cost, max_cost)
+    return None
+
+
+def fingerprint(call: ToolCall, result: str) -> str:
+    """Return the same text for the same call and result, however the arguments were laid out."""
+    try:
+        arguments = json.dumps(json.loads(str(call.arguments)), sort_keys=True)
+    except (ValueError, RecursionError):
+        arguments = str(call.arguments)
+    return digest(call.name, arguments, result)
+
+
+def digest(*parts: object) -> str:
+    return blake2b(json.dumps(parts).encode(), digest_size=16).hexdigest()

@@ -1,0 +1,83 @@
+"""What a run or a stage may spend, and has spent. Nested work answers to every ledger above it."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from ..telemetry import unique_id
+from ..usage import Usage
+
+if TYPE_CHECKING:
+    from .budget import Budget
+
+
+class Ledger:
+    """`tokens` and `cost` (in nano-USD) include estimates for unknown usage; `usages` doesn't.
+
+    `deadline` is on the `monotonic_ns` clock.
+    """
+
+    __slots__ = (
+        "_agent",
+        "_ids",
+        "budgets",
+        "capped",
+        "cost",
+        "deadline",
+        "max_cost",
+        "max_tokens",
+        "parent",
+        "tokens",
+        "usages",
+    )
+
+    def __init__(
+        self,
+        parent: "Ledger | None",
+        agent: str | None = None,
+        deadline: float = math.inf,
+        max_tokens: int | None = None,
+        max_cost: int | None = None,
+        budget: "Budget | None" = None,
+    ) -> None:
+        self.parent = parent
+        self.deadline = deadline
+        self.max_tokens = max_tokens
+        self.max_cost = max_cost
+        self.capped = max_tokens is not None or max_cost is not None
+        self.budgets: tuple[Budget, ...] = ()
+        self.tokens = self.cost = 0
+        self.usages: list[Usage] = []
+        self._agent = agent
+        self._ids: dict[str, Any] | None = None
+        if parent is not None:
+            self.deadline = min(deadline, parent.deadline)
+            self.capped |= parent.capped
+            self.budgets = parent.budgets
+        if budget is not None and budget not in self.budgets:
+            self.budgets += (budget,)
+
+    def ids(self) -> dict[str, Any]:
+        """Return the metadata that all of this work's events carry."""
+        if self._ids is None:
+            parent = self.parent and self.parent.ids()["run_id"]
+            self._ids = {"run_id": unique_id(), "parent_run_id": parent, "agent": self._agent}
+        return self._ids
+
+    def chain(self) -> Iterator["Ledger"]:
+        ledger: Ledger | None = self
+        while ledger is not None:
+            yield ledger
+            ledger = ledger.parent
+
+    def charge(self, usage: Usage, tokens: int, cost: int) -> None:
+        self.usages.append(usage)
+        self.tokens += tokens
+        self.cost += cost
+        if self.parent is not None:
+            self.parent.charge(usage, tokens, cost)
+
+    def limits_cost(self) -> bool:
+        return any(ledger.max_cost is not None for ledger in self.chain()) or any(
+            budget.max_cost_usd is not None for budget in self.budgets
+        )

@@ -1,0 +1,80 @@
+"""The one agent loop, and the guard around it."""
+
+from functools import partial
+
+from .. import events
+from ..events import ErrorType
+from ..messages import Message
+from ..telemetry import listening
+from . import reports
+from .attempts import ask_model
+from .calls import admit_calls, run_calls
+from .context import fit_context
+from .run import Run
+from .spans import Expired
+from .startup import start_up
+from .state import Failure, RunState
+from .verification import verify
+
+
+async def _loop(state: RunState) -> None:
+    await start_up(state)
+    while True:
+        if state.calls:
+            await run_calls(state)
+            if state.pending:
+                return None
+        state.check_limits("before_step")
+        await fit_context(state)
+        reply = await ask_model(state)
+        if reply.tool_calls:
+            admit_calls(state)
+            continue
+        typed = state.agent._output
+        state.output, problem = typed.parse(reply.content) if typed else (None, None)
+        if problem is None or state.output_retries >= state.limits.max_output_retries:
+            return await verify(state, reply.content, problem)
+        state.output_retries += 1
+        state.add(Message("user", f"That answer is not valid: {problem}\nAnswer again."))
+
+
+async def execute(state: RunState) -> Run:
+    """Run the loop in a task of its own, and return a classified `Run` whatever it does."""
+    seconds = state.open()
+    state.span.before_end = partial(_close_books, state)
+    try:
+        failure = await state.span.guard(partial(_classified, state), seconds)
+    except Expired:
+        limits = state.limits
+        allowed = f"{limits.max_execution_time_ms} ms and {limits.timeout_grace_ms} ms of grace"
+        failure = Failure(ErrorType.EXECUTION_TIMEOUT, f"the run was still busy after {allowed}")
+    if failure is not None:
+        _interrupt(state)
+        state.close_calls(failure.error_type)
+    run = state.to_run(failure)
+    state.span.stop(reports.run_stop, run)
+    return run
+
+
+async def _classified(state: RunState) -> Failure | None:
+    try:
+        await _loop(state)
+    except BaseException as error:
+        state.check_wanted()
+        failure = Failure.caused_by(error, ErrorType.RUNNER_CRASHED, "the run crashed")
+        if not isinstance(failure, Failure):
+            raise
+        return failure.with_traceback(None)
+    return None
+
+
+def _interrupt(state: RunState) -> None:
+    if state.on_interrupt is not None:
+        state.on_interrupt()
+        state.on_interrupt = None
+
+
+def _close_books(state: RunState) -> None:
+    _interrupt(state)
+    if listening(events.USAGE_RECORDED.name):
+        state.span.point(events.USAGE_RECORDED, reports.own_totals(state), {})

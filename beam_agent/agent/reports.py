@@ -1,0 +1,55 @@
+"""What each stop event says of a result. The catalogue filters it once more on its way out."""
+
+from operator import attrgetter
+
+from ..events import USAGE_MEASUREMENTS
+from ..usage import Usage, total
+from .run import Run
+from .spans import Fields
+from .state import MS, RunState
+from .trace import ModelStep, ToolStep, VerificationStep, model_time_ms, tool_time_ms
+
+_measured = attrgetter(*USAGE_MEASUREMENTS)
+_VERIFICATION_ERRORS = {"failed": "verification_failed", "unknown": "unexpected_result"}
+
+
+def run_stop(run: Run) -> tuple[Fields, Fields]:
+    metadata = _outcome(run.error_type)
+    metadata["execution_status"] = run.execution_status
+    metadata["verification_status"] = run.verification_status
+    return {"iterations": run.iterations, "tool_calls": run.tool_calls}, metadata
+
+
+def model_stop(step: ModelStep) -> tuple[Fields, Fields]:
+    measurements = usage_fields(step.usage) if step.usage else {}
+    if step.time_to_first_token_ms is not None:
+        measurements["time_to_first_token"] = round(step.time_to_first_token_ms * MS)
+    metadata = _outcome(step.error_type)
+    metadata["finish_reason"] = step.finish_reason
+    return measurements, metadata
+
+
+def tool_stop(step: ToolStep) -> tuple[Fields, Fields]:
+    return {}, _outcome(step.error_type)
+
+
+def verification_stop(step: VerificationStep) -> tuple[Fields, Fields]:
+    metadata = _outcome(_VERIFICATION_ERRORS.get(step.status))
+    metadata["verification_status"] = step.status
+    return {}, metadata
+
+
+def own_totals(state: RunState) -> Fields:
+    steps = state.trace
+    fields = usage_fields(total([s.usage for s in steps if isinstance(s, ModelStep) and s.usage]))
+    fields["model_time"] = round(model_time_ms(steps) * MS)
+    fields["tool_time"] = round(tool_time_ms([*steps, *state.outcomes.values()]) * MS)
+    return fields
+
+
+def usage_fields(usage: Usage) -> Fields:
+    return dict(zip(USAGE_MEASUREMENTS, _measured(usage), strict=False))
+
+
+def _outcome(error_type: str | None) -> Fields:
+    return {"outcome": "error", "error_type": error_type} if error_type else {"outcome": "ok"}

@@ -1,0 +1,257 @@
+"""Everything that one run has done so far, and the `Run` that this amounts to."""
+
+import traceback
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from time import monotonic_ns
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from .. import events
+from .._text import clip, describe, encodable
+from ..events import ErrorType, Event
+from ..messages import Message, ToolCall
+from ..telemetry import unique_id
+from ..usage import NANO, total
+from .guardrails import Breach, digest, fingerprint, overspent, to_nano
+from .ledger import Ledger
+from .run import Checkpoint, PendingCall, Run
+from .spans import Abandoned, Fields, Span
+from .tokens import Estimator
+from .trace import RejectionStep, Step, ToolStep, VerificationStep
+
+if TYPE_CHECKING:
+    from .agent import Agent
+    from .pausing import Answer
+
+MS = 1_000_000
+FRESH = Checkpoint()
+
+
+class Failure(Exception):
+    """Ends a run, with its classification and a readable cause."""
+
+    def __init__(self, error_type: ErrorType, reason: str, cause: BaseException | None = None):
+        self.error_type = error_type
+        self.reason = f"{reason}: {describe(cause)}" if cause is not None else reason
+        self.traceback = None
+        if cause is not None:
+            self.traceback = encodable("".join(traceback.format_exception(cause)))
+
+    @staticmethod
+    def caused_by(error: BaseException, error_type: ErrorType, reason: str) -> BaseException:
+        """Classify what escaped from a user's code. Ctrl-C belongs to the caller, and passes."""
+        if isinstance(error, Failure | KeyboardInterrupt | GeneratorExit):
+            return error
+        return Failure(error_type, reason, error)
+
+
+class RunState:
+    """`context` is what the model sees. `calls` are the newest reply's, until they are answered."""
+
+    span: Span
+    ledger: Ledger
+
+    # Defaults on the class cost a run nothing until it needs them.
+    goal: Message | None = None
+    deps: Any = None
+    can_suspend = True
+    listener: Callable[[Any], None] | None = None
+    calls: Sequence[ToolCall] = ()
+    answers: "Mapping[str, Answer]" = MappingProxyType({})
+    pending: tuple[PendingCall, ...] = ()
+    compressed = False
+    answer: str | None = None
+    output: Any = None
+    verification: VerificationStep | None = None
+    repeats: "Counter[str] | None" = None
+    most_repeats = 0
+    on_interrupt: Callable[[], None] | None = None
+    _estimator: Estimator | None = None
+
+    def __init__(self, agent: "Agent", history: list[Message], prior: Checkpoint = FRESH) -> None:
+        self.agent = agent
+        self.limits = agent.guardrails
+        self.routes = agent._routes
+        self.tools = agent._tools
+        self.prior = prior
+        self.key = prior.key
+        self.iteration = prior.iterations
+        self.tool_calls = prior.tool_calls
+        self.output_retries = prior.output_retries
+        self.history = history
+        self.new_messages: list[Message] = []
+        self.context = [*agent._preamble, *history]
+        self.call_ids = {call.id for message in history for call in message.tool_calls}
+        self.outcomes: dict[str, ToolStep] = {}
+        self.trace: list[Step] = []
+        self.estimating = self.limits.max_context_tokens is not None
+
+    def open(self) -> float:
+        """Start the clock and the run's span. Return the seconds until the hard timeout."""
+        limits, prior, parent = self.limits, self.prior, Span.enclosing()
+        time_left = limits.max_execution_time_ms * MS - prior.elapsed_ns
+        self.started = monotonic_ns()
+        self.ledger = ledger = Ledger(
+            parent.ledger if parent else None,
+            self.agent.name,
+            self.started + time_left,
+            limits.max_total_tokens,
+            to_nano(limits.max_cost_usd),
+            self.agent.budget,
+        )
+        ledger.tokens, ledger.cost = prior.tokens, prior.cost
+        if limits.max_repeats is not None:
+            self.repeats = Counter(dict(prior.repeats))
+        self.span = Span.isolated(events.RUN, parent, ledger, {})
+        return (max(0, time_left) + limits.timeout_grace_ms * MS) / NANO
+
+    def elapsed_ms(self) -> float:
+        return (monotonic_ns() - self.started) / MS
+
+    def time_left_s(self) -> float:
+        return (self.ledger.deadline - monotonic_ns()) / NANO
+
+    def add(self, message: Message) -> None:
+        self.new_messages.append(message)
+        self.context.append(message)
+
+    def record(self, step: Step) -> None:
+        self.trace.append(step)
+        if self.listener:
+            self.listener(step)
+
+    def point(self, event: Event, measurements: Fields, **metadata: Any) -> None:
+        self.check_wanted()
+        self.span.point(event, measurements, {"iteration": self.iteration, **metadata})
+
+    def estimator(self) -> Estimator:
+        if self._estimator is None:
+            self._estimator = Estimator(self.tools.specs)
+        return self._estimator
+
+    def prompt_tokens(self) -> int:
+        return self.estimator().estimate(self.context)
+
+    def idempotency_key(self, call: ToolCall) -> str:
+        """Return a key that a resumed or replayed run gives to the same call, and to no other."""
+        if call.id in self.answers:
+            return self.answers[call.id].pending.idempotency_key
+        self.key = self.key or unique_id()
+        return digest(self.key, self.iteration, self.calls.index(call), fingerprint(call, ""))
+
+    def succeeded(self) -> set[str]:
+        steps = (step for step in self.trace if isinstance(step, ToolStep))
+        return {*self.prior.succeeded, *(step.call.name for step in steps if not step.error_type)}
+
+    def check_wanted(self) -> None:
+        if not self.span.live:
+            raise Abandoned
+
+    def check_limits(self, phase: str) -> None:
+        """Raise unless the limits leave room for another model turn."""
+        limits = self.limits
+        if self.iteration >= limits.max_iterations:
+            raise self.reject(
+                Breach("max_iterations", self.iteration, limits.max_iterations), phase
+            )
+        self.check_time(phase)
+        if self.ledger.capped:
+            self.check_spending(phase)
+        if self.most_repeats and self.most_repeats >= (limits.max_repeats or 0):
+            raise self.reject(
+                Breach("max_repeats", self.most_repeats, limits.max_repeats or 0), phase
+            )
+
+    def check_time(self, phase: str) -> None:
+        if (now := monotonic_ns()) >= self.ledger.deadline:
+            origin = self.started - self.prior.elapsed_ns
+            limit = max(0, int(self.ledger.deadline) - origin)
+            raise self.reject(
+                Breach("max_execution_time", (now - origin) // MS, limit // MS), phase
+            )
+
+    def check_spending(self, phase: str) -> None:
+        for each in self.ledger.chain():
+            if breach := overspent(each.tokens, each.cost, each.max_tokens, each.max_cost):
+                raise self.reject(breach, phase)
+
+    def reject(self, breach: Breach, phase: str, error_type: ErrorType | None = None) -> Failure:
+        """Report a breach, and return the failure to raise for it."""
+        guardrail, observed, limit = breach
+        unit, usual_type = events.GUARDRAILS[guardrail]
+        measurements = {"observed": observed, "limit": limit}
+        self.point(
+            events.GUARDRAIL_REJECTED, measurements, guardrail=guardrail, phase=phase, unit=unit
+        )
+        self.record(RejectionStep(self.iteration, guardrail, phase, observed, limit))
+        amounts = f"{observed} against a limit of {limit}" + (
+            "" if unit == "count" else f" ({unit})"
+        )
+        return Failure(error_type or usual_type, f"{guardrail} stopped the run: {amounts}")
+
+    def close_calls(self, ending: ErrorType | None = None) -> None:
+        """Answer the open calls in their order. With an `ending`, also those that never ran."""
+        for call in self.calls:
+            step = self.outcomes.get(call.id)
+            if step is not None:
+                if step.error_type == "interrupted":
+                    step.duration_ms = self.elapsed_ms() - step.started_ms
+                    step.result = f"Error: the run ended ({ending}) before this call returned."
+                self.record(step)
+                self._count_repeat(step)
+            elif not ending:
+                continue
+            result = (
+                step.result if step else f"Error: the run ended ({ending}) before this call ran."
+            )
+            self.add(Message("tool", clip(result, self.limits.max_tool_result_chars), (), call.id))
+        self.calls = ()
+        self.outcomes.clear()
+
+    def _count_repeat(self, step: ToolStep) -> None:
+        if self.repeats is not None:
+            key = fingerprint(step.call, step.result)
+            self.most_repeats = max(self.most_repeats, self.repeats[key])
+            self.repeats[key] += 1
+
+    def to_run(self, failure: Failure | None = None) -> Run:
+        run = Run(
+            "finished" if self.answer is not None else "failed",
+            self.verification.status if self.verification else "not_run",
+            self.answer,
+            self.output,
+            iterations=self.iteration - self.prior.iterations,
+            tool_calls=self.tool_calls - self.prior.tool_calls,
+            usage=total(self.ledger.usages),
+            duration_ms=self.elapsed_ms(),
+            history=self.history,
+            new_messages=self.new_messages.copy(),
+            trace=self.trace.copy(),
+            compressed=self._conversation() if self.compressed else None,
+        )
+        if failure is not None:
+            run.error_type, run.error = failure.error_type, failure.reason
+            run.traceback = failure.traceback
+        elif self.pending:
+            run.execution_status, run.pending = "suspended", self.pending
+            run.checkpoint = self._checkpoint()
+        return run
+
+    def _conversation(self) -> list[Message]:
+        return [message for message in self.context if message not in self.agent._preamble]
+
+    def _checkpoint(self) -> Checkpoint:
+        positions = (i for i, message in enumerate(self._conversation()) if message is self.goal)
+        return Checkpoint(
+            self.key,
+            next(positions, None),
+            self.iteration,
+            self.tool_calls,
+            self.prior.elapsed_ns + monotonic_ns() - self.started,
+            self.ledger.tokens,
+            self.ledger.cost,
+            self.output_retries,
+            tuple(sorted(self.succeeded())),
+            tuple((self.repeats or {}).items()),
+        )

@@ -1,0 +1,95 @@
+"""The steps of a run, content included. Times are milliseconds from the run's start."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from ..messages import Message, ToolCall
+from ..usage import Usage
+
+
+@dataclass(slots=True)
+class ModelStep:
+    """One attempt to call a model. It has a `message` if the model replied."""
+
+    iteration: int
+    attempt: int
+    model: str
+    started_ms: float
+    duration_ms: float = 0.0
+    message: Message | None = None
+    usage: Usage | None = None
+    finish_reason: str | None = None
+    time_to_first_token_ms: float | None = None
+    error_type: str | None = "interrupted"
+    error: str | None = None
+    kind: Literal["model"] = "model"
+
+
+@dataclass(slots=True)
+class ToolStep:
+    """One tool call, with its whole `result`."""
+
+    iteration: int
+    call: ToolCall
+    started_ms: float
+    duration_ms: float = 0.0
+    result: str = ""
+    error_type: str | None = "interrupted"
+    kind: Literal["tool"] = "tool"
+
+
+@dataclass(slots=True)
+class WaitStep:
+    """Time spent before an attempt, on a backoff, a rate limit or a shared budget."""
+
+    iteration: int
+    reason: Literal["retry", "rate_limit", "budget"]
+    started_ms: float
+    duration_ms: float = 0.0
+    kind: Literal["wait"] = "wait"
+
+
+@dataclass(slots=True)
+class CompressionStep:
+    iteration: int
+    before_count: int
+    after_count: int
+    compressed_messages: int
+    summary: str
+    kind: Literal["compression"] = "compression"
+
+
+@dataclass(slots=True)
+class RejectionStep:
+    iteration: int
+    guardrail: str
+    phase: str
+    observed: int
+    limit: int
+    kind: Literal["rejection"] = "rejection"
+
+
+@dataclass(slots=True)
+class VerificationStep:
+    status: Literal["passed", "failed", "unknown"]
+    reason: str | None = None
+    kind: Literal["verification"] = "verification"
+
+
+Step = ModelStep | ToolStep | WaitStep | CompressionStep | RejectionStep | VerificationStep
+
+
+def model_time_ms(trace: Iterable[Step]) -> float:
+    """Return the time spent on attempts and on the waits before them."""
+    return sum(step.duration_ms for step in trace if isinstance(step, (ModelStep, WaitStep)))
+
+
+def tool_time_ms(trace: Iterable[Step]) -> float:
+    """Return the time during which any tool was running, so that parallel calls count once."""
+    spent = covered = 0.0
+    for step in trace:
+        if isinstance(step, ToolStep) and (end := step.started_ms + step.duration_ms) > covered:
+            spent += end - max(covered, step.started_ms)
+            covered = end
+    return spent

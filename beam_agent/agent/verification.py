@@ -1,0 +1,71 @@
+"""Deciding whether a finished run did its job."""
+
+from dataclasses import dataclass
+
+from .. import events
+from .._text import encodable
+from .._threads import invoke
+from ..events import ErrorType
+from . import reports
+from .spans import Span
+from .state import Failure, RunState
+from .trace import VerificationStep
+
+
+@dataclass(frozen=True, slots=True)
+class Rejected:
+    """A "no", with its reason: from a verifier, a validator, or someone asked for approval."""
+
+    reason: str = ""
+
+    def __bool__(self) -> bool:
+        return False
+
+
+async def verify(state: RunState, answer: str, output_problem: str | None) -> None:
+    span = Span(events.VERIFICATION, state.span, state.ledger, {})
+    state.answer = answer
+    if state.agent.output_type is str:
+        state.output = answer
+    verdict: object = _built_in_checks(state, answer, output_problem)
+    if verdict is True and state.agent.verifier is not None:
+        candidate = state.to_run()
+        state.verification = VerificationStep("unknown")
+        try:
+            verdict = await invoke(state.agent.verifier, candidate)
+        except BaseException as error:
+            span.fail(error)
+            raise Failure.caused_by(
+                error, ErrorType.RUNNER_CRASHED, "the verifier raised"
+            ) from None
+    step = _judge(verdict)
+    span.stop(reports.verification_stop, step)
+    state.verification = step
+    state.record(step)
+    if step.status == "failed":
+        raise Failure(ErrorType.VERIFICATION_FAILED, step.reason or "the answer was rejected")
+    if step.status == "unknown":
+        raise Failure(ErrorType.UNEXPECTED_RESULT, step.reason or "")
+
+
+def _built_in_checks(state: RunState, answer: str, output_problem: str | None) -> Rejected | bool:
+    if not answer or answer.isspace():
+        return Rejected("the answer is empty")
+    if output_problem is not None:
+        return Rejected(f"the answer doesn't fit output_type: {output_problem}")
+    if required := state.agent.required_tools:
+        succeeded = state.succeeded()
+        if missing := [name for name in required if name not in succeeded]:
+            return Rejected(f"a required tool never succeeded: {', '.join(missing)}")
+    return True
+
+
+def _judge(verdict: object) -> VerificationStep:
+    if verdict is True:
+        return VerificationStep("passed")
+    if verdict is False:
+        return VerificationStep("failed", "the verifier returned False")
+    if isinstance(verdict, Rejected):
+        return VerificationStep("failed", encodable(str(verdict.reason)))
+    returned = "None" if verdict is None else f"a {type(verdict).__name__}"
+    return VerificationStep("unknown", f"the verifier returned {returned}, not a bool or Rejected")

@@ -1,0 +1,263 @@
+"""Every event that the runtime emits, declared once, and the filter that they all pass."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum, StrEnum
+from typing import Any, NamedTuple
+
+from . import telemetry
+
+Allowlist = type | Collection[str | int]
+"""The values that a metadata field may have; or a type, for labels that come from configuration."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Event:
+    """A declared event. Only its declared fields, with allowed values, reach a handler."""
+
+    name: str
+    measurements: tuple[str, ...]
+    metadata: Mapping[str, type | dict[str | int, str | int]]
+    description: str
+
+    def emit(
+        self, measurements: Mapping[str, Any], metadata: Mapping[str, Any] | None = None
+    ) -> None:
+        """Send the event, less any measurement that is no `int` and metadata that isn't allowed."""
+        if not telemetry.listening(self.name):
+            return
+        numbers, labels = {}, {}
+        for field, value in measurements.items():
+            if type(value) is int and field in self.measurements:
+                numbers[field] = value
+        for field, value in metadata.items() if metadata else ():
+            allowed = self.metadata.get(field)
+            if type(value) is allowed:
+                labels[field] = value
+            elif type(allowed) is dict and isinstance(value, (str, int)) and value in allowed:
+                labels[field] = allowed[value]
+        telemetry.execute(self.name, numbers, labels)
+
+
+def declare(
+    name: str,
+    *,
+    measurements: Iterable[str] = (),
+    metadata: Mapping[str, Allowlist] | None = None,
+    description: str = "",
+) -> Event:
+    """Describe an event: its measurements by name, and an allowlist for each metadata field."""
+    if isinstance(measurements, str):
+        raise TypeError("measurements is a list of names, not one string")
+    if not isinstance(metadata, Mapping | None):
+        raise TypeError("metadata maps each field to its allowed values, or to a type")
+    allowlists = {field: _compile(field, allowed) for field, allowed in (metadata or {}).items()}
+    return Event(telemetry.check_name(name), tuple(measurements), allowlists, description)
+
+
+def _compile(field: str, allowed: Any) -> type | dict[str | int, str | int]:
+    if isinstance(allowed, type) and allowed in (str, int, bool):
+        return allowed
+    if isinstance(allowed, str) or not isinstance(allowed, Iterable):
+        raise TypeError(f"metadata[{field!r}] must be str, int, bool or a collection of values")
+    return {value: value.value if isinstance(value, Enum) else value for value in allowed}
+
+
+class ErrorType(StrEnum):
+    """Why a run failed."""
+
+    STARTUP_FAILED = "startup_failed"
+    VERIFICATION_FAILED = "verification_failed"
+    EXECUTION_FAILED = "execution_failed"
+    RUNNER_CRASHED = "runner_crashed"
+    EXECUTION_TIMEOUT = "execution_timeout"
+    UNKNOWN_TOOL = "unknown_tool"
+    MAX_ITERATIONS_REACHED = "max_iterations_reached"
+    MAX_TOOL_CALLS_REACHED = "max_tool_calls_reached"
+    MAX_EXECUTION_TIME_REACHED = "max_execution_time_reached"
+    MAX_CONTEXT_MESSAGES_EXCEEDED = "max_context_messages_exceeded"
+    CONTEXT_LIMIT_TOO_SMALL = "context_limit_too_small"
+    UNEXPECTED_RESULT = "unexpected_result"
+    MAX_CONTEXT_TOKENS_EXCEEDED = "max_context_tokens_exceeded"
+    MAX_TOTAL_TOKENS_REACHED = "max_total_tokens_reached"
+    MAX_COST_REACHED = "max_cost_reached"
+    MAX_REPEATS_REACHED = "max_repeats_reached"
+    CANNOT_SUSPEND = "cannot_suspend"
+
+
+class ModelErrorKind(StrEnum):
+    """Why an attempt to call a model failed."""
+
+    RATE_LIMITED = "rate_limited"
+    SERVER_ERROR = "server_error"
+    CONNECTION = "connection"
+    TIMEOUT = "timeout"
+    CONTEXT_OVERFLOW = "context_overflow"
+    AUTHENTICATION = "authentication"
+    QUOTA_EXHAUSTED = "quota_exhausted"
+    CONTENT_FILTER = "content_filter"
+    INVALID_REQUEST = "invalid_request"
+    INVALID_RESPONSE = "invalid_response"
+    CIRCUIT_OPEN = "circuit_open"
+    OTHER = "other"
+
+
+class Limit(NamedTuple):
+    unit: str
+    error_type: ErrorType
+
+
+GUARDRAILS = {
+    "max_iterations": Limit("count", ErrorType.MAX_ITERATIONS_REACHED),
+    "max_tool_calls": Limit("count", ErrorType.MAX_TOOL_CALLS_REACHED),
+    "max_context_messages": Limit("count", ErrorType.MAX_CONTEXT_MESSAGES_EXCEEDED),
+    "max_execution_time": Limit("millisecond", ErrorType.MAX_EXECUTION_TIME_REACHED),
+    "max_context_tokens": Limit("token", ErrorType.MAX_CONTEXT_TOKENS_EXCEEDED),
+    "max_total_tokens": Limit("token", ErrorType.MAX_TOTAL_TOKENS_REACHED),
+    "max_cost": Limit("nano_usd", ErrorType.MAX_COST_REACHED),
+    "max_repeats": Limit("count", ErrorType.MAX_REPEATS_REACHED),
+}
+
+USAGE_MEASUREMENTS = (
+    "input_tokens",
+    "output_tokens",
+    "cached_tokens",
+    "cache_write_tokens",
+    "reasoning_tokens",
+    "cost_nano_usd",
+)
+
+CATALOGUE: dict[str, Event] = {}
+"""The runtime's events by name."""
+
+_Fields = Mapping[str, Allowlist]
+_IDS: _Fields = {"run_id": str, "parent_run_id": str, "agent": str}
+_OUTCOME: _Fields = {"outcome": ("ok", "error")}
+_MODEL: _Fields = {"iteration": int, "attempt": int, "model": str, "provider": str}
+
+
+class SpanEvents(NamedTuple):
+    start: Event
+    stop: Event
+    exception: Event
+
+
+def _event(name: str, description: str, measurements: Iterable[str], metadata: _Fields) -> Event:
+    name = f"beam_agent.{name}"
+    fields = {**_IDS, **metadata}
+    event = declare(name, measurements=measurements, metadata=fields, description=description)
+    CATALOGUE[name] = event
+    return event
+
+
+def _point(name: str, description: str, measurements: Iterable[str], metadata: _Fields) -> Event:
+    usual = ("system_time", "monotonic_time", "count")
+    return _event(name, description, (*usual, *measurements), metadata)
+
+
+def _span(
+    name: str, subject: str, labels: _Fields, measurements: Iterable[str], result: _Fields
+) -> SpanEvents:
+    labels = {"telemetry_span_context": str, **labels}
+    ended = ("monotonic_time", "duration")
+    escape = {"error_type": ("exception",), "kind": ("error", "throw", "exit")}
+    return SpanEvents(
+        _event(f"{name}.start", f"{subject} began.", ("system_time", "monotonic_time"), labels),
+        _event(
+            f"{name}.stop",
+            f"{subject} ended, well or with a handled failure.",
+            (*ended, *measurements),
+            {**labels, **_OUTCOME, **result},
+        ),
+        _event(
+            f"{name}.exception", f"{subject} raised or was cut short.", ended, {**labels, **escape}
+        ),
+    )
+
+
+RUN = _span(
+    "run",
+    "A run",
+    labels={},
+    measurements=("iterations", "tool_calls"),
+    result={
+        "execution_status": ("finished", "failed", "suspended"),
+        "verification_status": ("passed", "failed", "not_run", "unknown"),
+        "error_type": tuple(ErrorType),
+    },
+)
+MODEL = _span(
+    "model",
+    "An attempt to call a model",
+    labels=_MODEL,
+    measurements=(*USAGE_MEASUREMENTS, "time_to_first_token"),
+    result={
+        "finish_reason": ("stop", "tool_calls", "length", "content_filter", "other"),
+        "error_type": (*ModelErrorKind, "truncated", "unexpected_result"),
+    },
+)
+TOOL = _span(
+    "tool",
+    "A tool call",
+    labels={"iteration": int, "tool": str},
+    measurements=(),
+    result={"error_type": ("invalid_arguments", "tool_error", "unknown_tool", "timeout")},
+)
+VERIFICATION = _span(
+    "verification",
+    "Verification",
+    labels={},
+    measurements=(),
+    result={
+        "verification_status": ("passed", "failed", "unknown"),
+        "error_type": ("verification_failed", "unexpected_result"),
+    },
+)
+CONTEXT_COMPRESSED = _point(
+    "context.compressed",
+    "Compression changed what the model sees.",
+    ("before_count", "after_count", "compressed_messages", "summary_chars"),
+    {"iteration": int},
+)
+COMPRESSION_FAILED = _point(
+    "context.compression_failed",
+    "The message limit is below what compression must keep.",
+    ("configured_max_messages", "minimum_messages"),
+    {"iteration": int, "error_type": ("context_limit_too_small",)},
+)
+GUARDRAIL_REJECTED = _point(
+    "guardrail.rejected",
+    "A guardrail ended the run.",
+    ("observed", "limit"),
+    {
+        "iteration": int,
+        "guardrail": tuple(GUARDRAILS),
+        "phase": ("before_step", "before_tool", "context"),
+        "unit": [limit.unit for limit in GUARDRAILS.values()],
+    },
+)
+USAGE_RECORDED = _point(
+    "usage.recorded",
+    "A run's own totals, without its child runs, just before its terminal event.",
+    (*USAGE_MEASUREMENTS, "model_time", "tool_time"),
+    {},
+)
+RETRIED = _point(
+    "policy.retried",
+    "An attempt failed, and the next follows after a delay.",
+    ("delay",),
+    {**_MODEL, "error_type": tuple(ModelErrorKind)},
+)
+THROTTLED = _point("policy.throttled", "A rate limit is holding an attempt.", ("delay",), _MODEL)
+CIRCUIT_CHANGED = _point(
+    "policy.circuit_changed",
+    "A circuit breaker opened, let a probe through, or closed.",
+    (),
+    {**_MODEL, "state": ("open", "half_open", "closed")},
+)
+FELL_BACK = _point(
+    "policy.fell_back",
+    "A model failed for good, and its fallback takes the turn.",
+    (),
+    {**_MODEL, "fallback": str, "error_type": tuple(ModelErrorKind)},
+)

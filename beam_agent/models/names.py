@@ -1,0 +1,30 @@
+"""Models by name, as in `"openai:gpt-5-mini"`."""
+
+import importlib
+from typing import Any
+
+from .protocol import Model
+
+PROVIDERS = {
+    "openai": "OpenAIChat",
+    "openai-responses": "OpenAIResponses",
+    "anthropic": "AnthropicMessages",
+    "ollama": "Ollama",
+}
+
+
+def resolve_model(model: Model | str, **options: Any) -> Model:
+    """Return the model that a `provider:name` string stands for, or check one that is given."""
+    if not isinstance(model, str):
+        if not callable(getattr(model, "chat", None)) or not hasattr(model, "name"):
+            raise TypeError(
+                f"a model is 'provider:name' or has `name` and `chat`, unlike {type(model)}"
+            )
+        return model
+    provider, _, name = model.strip().partition(":")
+    kind = PROVIDERS.get(provider.strip().lower())
+    if kind is None or not name.strip():
+        choices = ", ".join(f"{each}:NAME" for each in PROVIDERS)
+        raise ValueError(f"unknown provider or no name in the model {model!r}: use {choices}")
+    resolved: Model = getattr(importlib.import_module(__package__), kind)(name.strip(), **options)
+    return resolved

@@ -1,0 +1,163 @@
+"""When to call a model, call it again, or call another. Policies decide; the loop acts."""
+
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import NamedTuple
+
+from .._checks import check_count, check_label, check_number
+from .._shared import SharedState
+from .names import resolve_model
+from .protocol import Model, ModelError
+
+
+@dataclass(frozen=True)
+class Retry:
+    """Try again after a transient fault, with exponential backoff and jitter."""
+
+    max_attempts: int = 3
+    initial_delay_s: float = 0.5
+    max_delay_s: float = 8.0
+
+    def __post_init__(self) -> None:
+        check_count("max_attempts", self.max_attempts, minimum=1)
+        check_number("initial_delay_s", self.initial_delay_s)
+        check_number("max_delay_s", self.max_delay_s)
+
+    def delay(self, error: ModelError, attempts: int) -> float | None:
+        """Return the seconds to wait after this many failed attempts, or None to give up."""
+        if not error.transient or attempts >= self.max_attempts:
+            return None
+        if error.retry_after is not None and error.retry_after >= 0:
+            return error.retry_after
+        ceiling = min(self.max_delay_s, self.initial_delay_s * 2.0 ** min(attempts - 1, 64))
+        return random.uniform(ceiling / 2, ceiling)
+
+
+class _Schedule(SharedState):
+    next_free = 0.0
+
+
+@dataclass(frozen=True)
+class RateLimit:
+    """At most `requests` attempts in `per_s` seconds, evenly spaced after the first `burst`."""
+
+    requests: int
+    per_s: float = 1.0
+    burst: int = 1
+    _state: _Schedule = field(default_factory=_Schedule.create, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        check_count("requests", self.requests, minimum=1)
+        check_number("per_s", self.per_s)
+        check_count("burst", self.burst, minimum=1)
+
+    def book(self, patience_s: float) -> float | None:
+        """Take the next slot and return the seconds until it, or None if that is too long."""
+        spacing = self.per_s / self.requests
+        with self._state.lock:
+            now = monotonic()
+            slot = max(self._state.next_free, now)
+            delay = max(0.0, slot - now - spacing * (self.burst - 1))
+            if delay and delay >= patience_s:
+                return None
+            self._state.next_free = slot + spacing
+            return delay
+
+
+class _Circuit(SharedState):
+    failures = 0
+    open_until: float | None = None
+
+
+@dataclass(frozen=True)
+class CircuitBreaker:
+    """After `failures` transient faults in a row, fail at once; probe every `reset_after_s`."""
+
+    failures: int = 5
+    reset_after_s: float = 30.0
+    _state: _Circuit = field(default_factory=_Circuit.create, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        check_count("failures", self.failures, minimum=1)
+        check_number("reset_after_s", self.reset_after_s)
+
+    def admit(self) -> str | None:
+        """Raise if the circuit is open. Return `half_open` if this attempt is the probe."""
+        with self._state.lock:
+            if self._state.open_until is None:
+                return None
+            if monotonic() < self._state.open_until:
+                raise ModelError("circuit_open", f"{self._state.failures} attempts in a row failed")
+            # Pushed on rather than locked, so that a probe that never reports blocks nothing.
+            self._state.open_until = monotonic() + self.reset_after_s
+            return "half_open"
+
+    def record(self, healthy: bool, probe: bool) -> str | None:
+        """Note how an attempt ended. Return the circuit's new state, if it changed."""
+        with self._state.lock:
+            if self._state.open_until is not None and not probe:
+                return None
+            self._state.failures = 0 if healthy else self._state.failures + 1
+            if self._state.failures >= self.failures:
+                self._state.open_until = monotonic() + self.reset_after_s
+                return "open"
+            self._state.open_until = None
+            return "closed" if probe else None
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """Give the turn to `model`, under its own `policies`, when those before it have failed."""
+
+    model: Model | str
+    policies: Sequence["Policy"] = ()
+
+
+Policy = Retry | RateLimit | CircuitBreaker | Fallback
+
+
+class Route(NamedTuple):
+    """A model with the policies that apply to it."""
+
+    model: Model
+    name: str
+    provider: str | None
+    retry: Retry
+    rate_limits: tuple[RateLimit, ...]
+    breaker: CircuitBreaker | None
+    priced: bool
+
+    def for_run(self) -> "Route":
+        """Return the route as one run uses it, with the credentials of this moment."""
+        bind = getattr(self.model, "for_run", None)
+        return self if bind is None else self._replace(model=bind())
+
+
+def plan_routes(model: Model | str, policies: Iterable[Policy]) -> list[Route]:
+    """Flatten a model and its fallbacks into the order in which they are tried."""
+    policies = list(policies)
+    for policy in policies:
+        if not isinstance(policy, Policy):
+            raise TypeError(f"{policy!r} is no Retry, RateLimit, CircuitBreaker or Fallback")
+    retries = [policy for policy in policies if isinstance(policy, Retry)]
+    breakers = [policy for policy in policies if isinstance(policy, CircuitBreaker)]
+    if len(retries) > 1 or len(breakers) > 1:
+        raise ValueError("a model takes one Retry and one CircuitBreaker at most")
+    model = resolve_model(model)
+    routes = [
+        Route(
+            model,
+            check_label("a model's name", model.name),
+            getattr(model, "provider", None),
+            retries[0] if retries else Retry(),
+            tuple(policy for policy in policies if isinstance(policy, RateLimit)),
+            breakers[0] if breakers else None,
+            hasattr(model, "prices"),
+        )
+    ]
+    for policy in policies:
+        if isinstance(policy, Fallback):
+            routes += plan_routes(policy.model, policy.policies)
+    return routes

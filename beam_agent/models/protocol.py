@@ -1,0 +1,101 @@
+"""What the loop asks of a model, and what it gets back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from ..events import ModelErrorKind
+from ..messages import Message, ToolCall
+from ..usage import Usage
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSpec:
+    """A tool as a model sees it. `parameters` is a JSON Schema."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+@dataclass(slots=True)
+class Request:
+    """One attempt's input. `on_delta` is set when someone wants the text as it comes."""
+
+    messages: Sequence[Message]
+    tools: Sequence[ToolSpec] = ()
+    on_delta: Callable[[str], None] | None = None
+
+
+@dataclass(slots=True)
+class Reply:
+    """A model's whole answer to a request.
+
+    A `finish_reason` of `length` or `content_filter` marks it as cut off. `provider_data` stays on
+    the reply's `Message`. `time_to_first_token` is in seconds.
+    """
+
+    text: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    usage: Usage | None = None
+    finish_reason: str | None = None
+    provider_data: Any = field(default=None, repr=False)
+    time_to_first_token: float | None = None
+
+
+class Model(Protocol):
+    """All that a model needs.
+
+    It may also have a `provider` label, `prices`, `max_output_tokens`, and a `for_run()` method
+    that returns the model for one run to use, or raises if no run can start.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    async def chat(self, request: Request) -> Reply: ...
+
+
+_KINDS = {kind.value: kind for kind in ModelErrorKind}
+_TRANSIENT = frozenset({"rate_limited", "server_error", "connection", "timeout"})
+
+
+class ModelError(Exception):
+    """A classified failure of one attempt. A `kind` that is no `ModelErrorKind` counts as `other`.
+
+    `retry_after` is in seconds. `usage` is what the failed attempt was billed for: leave it out if
+    that is nothing, and pass `Usage()` if it is unknown.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        message: str = "",
+        *,
+        retry_after: float | None = None,
+        usage: Usage | None = None,
+    ) -> None:
+        super().__init__(kind, message)
+        self.kind = _KINDS.get(kind, ModelErrorKind.OTHER)
+        self.message = message
+        self.retry_after = retry_after
+        self.usage = usage
+
+    @property
+    def transient(self) -> bool:
+        """Whether the same request may work later."""
+        return self.kind in _TRANSIENT or (self.kind == "other" and self.retry_after is not None)
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}: {self.message}" if self.message else str(self.args[0])
+
+
+FINISH_REASONS = {
+    **dict.fromkeys(("stop", "end_turn", "stop_sequence", "eos", "eos_token"), "stop"),
+    **dict.fromkeys(("tool_calls", "tool_use", "function_call"), "tool_calls"),
+    **dict.fromkeys(("length", "max_tokens", "max_output_tokens", "model_length"), "length"),
+    "model_context_window_exceeded": "length",
+    **dict.fromkeys(("content_filter", "refusal", "safety", "recitation"), "content_filter"),
+    **dict.fromkeys(("prohibited_content", "blocklist", "spii"), "content_filter"),
+}
+"""Providers' reasons for ending a reply, in lower case, and ours."""

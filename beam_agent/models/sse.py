@@ -1,0 +1,36 @@
+"""Server-sent events, from chunks that may be split at any byte."""
+
+import codecs
+
+
+class EventParser:
+    """Yields each event's data. All three wire formats name an event's type inside its data."""
+
+    def __init__(self) -> None:
+        self._line = bytearray()
+        self._data: list[bytes] = []
+        self._after_return = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        if self._after_return:
+            chunk = chunk.removeprefix(b"\n")
+        self._after_return = chunk.endswith(b"\r")
+        lines = chunk.splitlines()
+        rest = b"" if not lines or chunk.endswith((b"\n", b"\r")) else lines.pop()
+        if lines and self._line:
+            lines[0] = bytes(self._line) + lines[0]
+            self._line.clear()
+        self._line += rest
+        events = []
+        for line in lines:
+            if not line:
+                if data := b"\n".join(self._data).strip():
+                    events.append(data)
+                self._data.clear()
+            elif line.startswith((b"data:", codecs.BOM_UTF8 + b"data:")):
+                self._data.append(line.partition(b":")[2])
+        return events
+
+    def finish(self) -> list[bytes]:
+        """Return the last event, which some servers leave without its blank line."""
+        return self.feed(b"\n\n\n")

@@ -1,0 +1,107 @@
+"""Tokens and money, in one convention for all providers."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, TypeVar
+
+NANO = 1_000_000_000
+COUNTS = (
+    "input_tokens",
+    "output_tokens",
+    "cached_tokens",
+    "cache_write_tokens",
+    "reasoning_tokens",
+    "input_audio_tokens",
+    "output_audio_tokens",
+    "cost_nano_usd",
+)
+_counts = attrgetter(*COUNTS)
+_N = TypeVar("_N", int, float)
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What one call or many used. `None` means unknown, which is not zero.
+
+    `input_tokens` includes the cached, cache-write and input audio tokens. `output_tokens`
+    includes the reasoning and output audio tokens. `details` is the provider's own report.
+    """
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    input_audio_tokens: int | None = None
+    output_audio_tokens: int | None = None
+    cost_nano_usd: int | None = None
+    details: Mapping[str, Any] | None = None
+    partial: bool = False
+
+    def __post_init__(self) -> None:
+        for count in _counts(self):
+            if count is not None and (type(count) is not int or count < 0):
+                raise ValueError(f"a usage count is None or an int of at least 0, not {count!r}")
+
+    @property
+    def total_tokens(self) -> int | None:
+        return add_known(self.input_tokens, self.output_tokens)
+
+    @property
+    def audio_tokens(self) -> int | None:
+        return add_known(self.input_audio_tokens, self.output_audio_tokens)
+
+    @property
+    def cost_usd(self) -> float | None:
+        return None if self.cost_nano_usd is None else self.cost_nano_usd / NANO
+
+    @property
+    def complete(self) -> bool:
+        """False if some call's tokens are unknown, or only some calls have a price."""
+        return not self.partial and self.input_tokens is not None and self.output_tokens is not None
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return total((self, other)) if isinstance(other, Usage) else NotImplemented
+
+    def __radd__(self, zero: int) -> "Usage":
+        return self if zero == 0 else NotImplemented
+
+
+NOTHING = Usage(0, 0)
+"""The usage of no calls at all."""
+
+
+def total(usages: Iterable[Usage]) -> Usage:
+    """Add up what is known."""
+    parts = [usage for usage in usages if usage.input_tokens or usage != NOTHING]
+    if len(parts) < 2:
+        return parts[0] if parts else NOTHING
+    details, partial, priced = None, False, parts[0].cost_nano_usd is not None
+    for usage in parts:
+        if not usage.complete or (usage.cost_nano_usd is not None) != priced:
+            partial = True
+        if usage.details:
+            details = add_details(details, usage.details)
+    sums: list[Any] = [
+        None if column.count(None) == len(parts) else sum(filter(None, column))
+        for column in zip(*map(_counts, parts), strict=True)
+    ]
+    return Usage(*sums, details, partial)  # type: ignore[call-arg]
+
+
+def add_known(left: _N | None, right: _N | None) -> _N | None:
+    """Add two amounts, either of which may be unknown."""
+    return right if left is None else left if right is None else left + right
+
+
+def add_details(left: Any, right: Any) -> Any:
+    """Add numbers, through nested mappings. Of anything else, keep the later."""
+    if isinstance(right, Mapping):
+        merged = dict(left) if isinstance(left, Mapping) else {}
+        for key, value in right.items():
+            merged[key] = add_details(merged.get(key), value)
+        return merged
+    if type(left) in (int, float) and type(right) in (int, float):
+        return left + right
+    return left if right is None else right

@@ -1,0 +1,78 @@
+"""`beam-agent demo`."""
+
+import logging
+from contextlib import nullcontext
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from .. import telemetry
+from .._checks import UsageError
+from .._text import one_line
+from ..agent.run import Run
+from ..models import Model
+from .loading import load_model
+from .scenes import SCENES, Scene
+from .timeline import Timeline
+
+
+def demo(
+    *, model: str | None = None, base_url: str | None = None, api_key_env: str | None = None
+) -> int:
+    """Show five short runs. It needs no key and no server.
+
+    Args:
+        model: A real model to use instead of the scripted one, such as openai:gpt-5-mini.
+        base_url: A compatible server for that model.
+        api_key_env: The environment variable that holds that server's key.
+    """
+    if base_url and not model:
+        raise UsageError("--base-url needs a --model")
+    real = load_model(model, base_url, api_key_env) if model else None
+    console = Console(highlight=False, markup=False)
+    console.print(
+        f"The model is {real.name}, so each run may go its own way."
+        if real
+        else "The model is scripted, and so are its token counts. Everything else is real."
+    )
+    # The timeline tells of the broken handler, so its traceback would only be noise.
+    logging.getLogger("beam_agent.telemetry").addHandler(logging.NullHandler())
+    timeline = Timeline(console)
+    with telemetry.attach("demo-timeline", "*", timeline):
+        runs = [_play(scene, real, console) for scene in SCENES]
+    console.print(_summary(runs))
+    console.print(
+        f"{timeline.events} events; none holds a goal, an argument, a result or an answer."
+    )
+    return int(all(run.error_type in ("startup_failed", "execution_failed") for run in runs))
+
+
+def _play(scene: Scene, model: Model | None, console: Console) -> Run:
+    console.print(
+        Text.assemble("\n", (scene.title, "bold underline"), f"\n  Goal: {scene.goal}"),
+        soft_wrap=True,
+    )
+    with _broken_handler() if scene.breaks_a_handler else nullcontext():
+        run = scene.agent(model).run_sync(scene.goal)
+    said = f"Answer: {run.answer}" if run.ok else f"Cause: {run.error}"
+    console.print(f"  {one_line(said)}", soft_wrap=True)
+    return run
+
+
+def _broken_handler() -> telemetry.Attachment:
+    return telemetry.attach("broken", "beam_agent.tool.stop", lambda event, numbers, labels: 1 / 0)
+
+
+def _summary(runs: list[Run]) -> Table:
+    table = Table("Agent", "Outcome", "Turns", "Tool calls", "Tokens", box=box.SIMPLE_HEAD)
+    for column in table.columns[2:]:
+        column.justify = "right"
+    for scene, run in zip(SCENES, runs, strict=True):
+        outcome = Text("ok", "green") if run.ok else Text(str(run.error_type), "red")
+        counts = run.iterations, run.tool_calls, run.usage.total_tokens
+        table.add_row(
+            scene.settings["name"], outcome, *("?" if n is None else str(n) for n in counts)
+        )
+    return table

@@ -1,0 +1,95 @@
+"""From words on the command line to models, tools, transcripts and handlers."""
+
+import importlib
+import json
+import os
+import pkgutil
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from .._checks import MissingExtra, UsageError
+from .._text import describe
+from ..agent.run import Run
+from ..messages import Message, check_transcript
+from ..models.names import PROVIDERS, resolve_model
+from ..models.protocol import Model
+
+
+@contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """Report whatever goes wrong inside as a mistake in `what`."""
+    try:
+        yield
+    except (UsageError, MissingExtra):
+        raise
+    except Exception as error:
+        plain = type(error) in (ValueError, TypeError, LookupError)
+        raise UsageError(f"{what}: {error if plain else describe(error)}") from None
+
+
+def load_object(path: str) -> Any:
+    """Import `module:name` or `file.py:name`, from the current directory too."""
+    source, _, name = path.rpartition(":")
+    if not source or not name:
+        raise ValueError(f"expected module:name, not {path!r}")
+    folder = Path(source).parent if source.endswith(".py") else Path()
+    sys.path.insert(0, str(folder.resolve()))
+    importlib.invalidate_caches()
+    return pkgutil.resolve_name(f"{Path(source).stem if source.endswith('.py') else source}:{name}")
+
+
+def load_model(
+    name: str,
+    base_url: str | None,
+    api_key_env: str | None = None,
+    settings: Iterable[str] = (),
+    **options: Any,
+) -> Model:
+    if base_url and name.partition(":")[0] not in PROVIDERS:
+        name = f"openai:{name}"
+    if api_key_env and not os.environ.get(api_key_env):
+        raise UsageError("--api-key-env takes the name of an environment variable that is set")
+    key = os.environ[api_key_env] if api_key_env else None
+    with blaming("--model"):
+        parsed = dict(map(_setting, settings))
+        return resolve_model(name, base_url=base_url, api_key=key, settings=parsed, **options)
+
+
+def load_history(path: Path) -> list[Message]:
+    """Read what `run --json` wrote, or a JSON list of messages."""
+    from pydantic import TypeAdapter
+
+    saved = json.loads(path.read_bytes())
+    if isinstance(saved, list):
+        messages = TypeAdapter(list[Message]).validate_python(saved)
+    else:
+        messages = Run.from_json(json.dumps(saved)).messages
+    check_transcript(messages)
+    return messages
+
+
+def attach_handlers(names: Iterable[str]) -> AbstractContextManager[object]:
+    """Attach each `NAME` or `NAME=ARGUMENT` from the `beam_agent.handlers` entry points."""
+    installed = entry_points(group="beam_agent.handlers")
+    with ExitStack() as stack:
+        for entry in names:
+            name, *argument = entry.split("=", 1)
+            if name not in installed.names:
+                raise UsageError(f"no handler {name!r}: use {', '.join(sorted(installed.names))}")
+            with blaming(f"--handler {name}"):
+                stack.enter_context(installed[name].load()(*argument))
+        return stack.pop_all()
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise UsageError(f"--setting takes NAME=VALUE, not {text!r}")
+    try:
+        return name.strip(), json.loads(value)
+    except ValueError:
+        return name.strip(), value

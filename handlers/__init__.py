@@ -1,0 +1,1 @@
+"""Consumers of the event stream. Each module has an `attach` that returns an attachment."""

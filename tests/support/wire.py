@@ -1,0 +1,115 @@
+"""Replies in each of the three wire formats, whole or as a stream's events."""
+
+import json
+
+FORMATS = ("chat", "responses", "anthropic")
+
+
+def format_of(path):
+    return {"completions": "chat", "responses": "responses", "messages": "anthropic"}[
+        path.rpartition("/")[2]
+    ]
+
+
+def sse(*events):
+    """Encode events. Bytes pass as they are, and a string is an event's data."""
+
+    def encode(event):
+        if isinstance(event, bytes):
+            return event
+        named = f"event: {event['type']}\n" if isinstance(event, dict) and "type" in event else ""
+        return f"{named}data: {event if isinstance(event, str) else json.dumps(event)}\n\n".encode()
+
+    return b"".join(map(encode, events))
+
+
+def chunk(finish=None, usage=None, **delta):
+    choice = {"index": 0, "delta": delta, "finish_reason": finish}
+    body = {"id": "c", "object": "chat.completion.chunk", "created": 1, "model": "m"}
+    return {**body, "choices": [choice], **({"usage": usage} if usage else {})}
+
+
+def whole(format, text="", calls=(), tokens=(10, 5)):
+    """`calls` are (id, name, arguments as a dict)."""
+    given, made = tokens
+    if format == "chat":
+        message = {"role": "assistant", "content": text}
+        if calls:
+            message["tool_calls"] = [
+                {"id": id, "type": "function", "function": {"name": n, "arguments": json.dumps(a)}}
+                for id, n, a in calls
+            ]
+        choice = {
+            "index": 0,
+            "message": message,
+            "finish_reason": "tool_calls" if calls else "stop",
+        }
+        usage = {"prompt_tokens": given, "completion_tokens": made, "total_tokens": given + made}
+        body = {"id": "c", "object": "chat.completion", "created": 1, "model": "m"}
+        return {**body, "choices": [choice], "usage": usage}
+    usage = {"input_tokens": given, "output_tokens": made}
+    if format == "anthropic":
+        content = [{"type": "text", "text": text}] if text else []
+        content += [{"type": "tool_use", "id": id, "name": n, "input": a} for id, n, a in calls]
+        body = {"id": "m", "type": "message", "role": "assistant", "model": "m", "usage": usage}
+        return {**body, "content": content, "stop_reason": "tool_use" if calls else "end_turn"}
+    part = {"type": "output_text", "text": text, "annotations": []}
+    said = {"type": "message", "id": "m", "role": "assistant", "status": "completed"}
+    output = [{**said, "content": [part]}] if text else []
+    output += [
+        {"type": "function_call", "id": "f", "call_id": id, "name": n, "arguments": json.dumps(a)}
+        for id, n, a in calls
+    ]
+    usage["total_tokens"] = given + made
+    return {
+        "id": "r",
+        "object": "response",
+        "status": "completed",
+        "output": output,
+        "usage": usage,
+    }
+
+
+def events(format, pieces=(), calls=(), tokens=(10, 5)):
+    """The same reply as a stream, with one delta for each of `pieces`."""
+    reply = whole(format, "".join(pieces), calls, tokens)
+    if format == "chat":
+        choice = reply["choices"][0]
+        fragments = enumerate(choice["message"].get("tool_calls", ()))
+        return [
+            *(chunk(content=piece) for piece in pieces),
+            *(chunk(tool_calls=[{"index": index, **call}]) for index, call in fragments),
+            chunk(choice["finish_reason"]),
+            {**chunk(usage=reply["usage"]), "choices": []},
+            "[DONE]",
+        ]
+    if format == "responses":
+        return [
+            {"type": "response.created", "response": {**reply, "output": [], "usage": None}},
+            *({"type": "response.output_text.delta", "delta": piece} for piece in pieces),
+            {"type": "response.completed", "response": reply},
+        ]
+    stream = [{"type": "message_start", "message": {**reply, "content": [], "stop_reason": None}}]
+    for index, block in enumerate(reply["content"]):
+        if block["type"] == "text":
+            empty, deltas = {"text": ""}, [{"type": "text_delta", "text": p} for p in pieces]
+        else:
+            arguments = json.dumps(block["input"])
+            empty, deltas = {"input": {}}, [{"type": "input_json_delta", "partial_json": arguments}]
+        stream += [
+            {"type": "content_block_start", "index": index, "content_block": {**block, **empty}},
+            *({"type": "content_block_delta", "index": index, "delta": d} for d in deltas),
+            {"type": "content_block_stop", "index": index},
+        ]
+    ending = {"delta": {"stop_reason": reply["stop_reason"]}, "usage": reply["usage"]}
+    return [*stream, {"type": "message_delta", **ending}, {"type": "message_stop"}]
+
+
+def last_tool_result(format, body):
+    """Return the result that a request ends with, or None if it ends with the user's turn."""
+    last = body["input" if format == "responses" else "messages"][-1]
+    if format == "anthropic":
+        return last["content"][-1].get("content")
+    if format == "responses":
+        return last.get("output")
+    return last["content"] if last["role"] == "tool" else None

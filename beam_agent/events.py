@@ -102,6 +102,22 @@ class ModelErrorKind(StrEnum):
     OTHER = "other"
 
 
+class Termination(StrEnum):
+    """How a pipeline's stage ended."""
+
+    COMPLETED = "Completed"
+    NATURAL_COMPLETION = "NaturalCompletion"
+    MAX_ITERATIONS_REACHED = "MaxIterationsReached"
+    MAX_TOOL_CALLS_REACHED = "MaxToolCallsReached"
+    BUDGET_PRESSURE = "BudgetPressure"
+    STALL_DETECTED = "StallDetected"
+    CANCELLED = "Cancelled"
+    FAILED = "Failed"
+    SKIPPED = "Skipped"
+    CUSTOM = "Custom"
+    UNSPECIFIED = "Unspecified"
+
+
 class Limit(NamedTuple):
     unit: str
     error_type: ErrorType
@@ -134,6 +150,7 @@ _Fields = Mapping[str, Allowlist]
 _IDS: _Fields = {"run_id": str, "parent_run_id": str, "agent": str}
 _OUTCOME: _Fields = {"outcome": ("ok", "error")}
 _MODEL: _Fields = {"iteration": int, "attempt": int, "model": str, "provider": str}
+_STAGE: _Fields = {"pipeline": str, "stage": str, "phase": str}
 
 
 class SpanEvents(NamedTuple):
@@ -142,9 +159,11 @@ class SpanEvents(NamedTuple):
     exception: Event
 
 
-def _event(name: str, description: str, measurements: Iterable[str], metadata: _Fields) -> Event:
+def _event(
+    name: str, description: str, measurements: Iterable[str], metadata: _Fields, ids: _Fields = _IDS
+) -> Event:
     name = f"beam_agent.{name}"
-    fields = {**_IDS, **metadata}
+    fields = {**ids, **metadata}
     event = declare(name, measurements=measurements, metadata=fields, description=description)
     CATALOGUE[name] = event
     return event
@@ -260,4 +279,37 @@ FELL_BACK = _point(
     "A model failed for good, and its fallback takes the turn.",
     (),
     {**_MODEL, "fallback": str, "error_type": tuple(ModelErrorKind)},
+)
+
+# A pipeline has a `run_id`. Its stages' events share it, and their runs name it as their parent.
+PIPELINE = _span(
+    "pipeline",
+    "A pipeline",
+    labels={"pipeline": str},
+    measurements=(),
+    result={"error_type": ("stage_failed", "hook_failed", "gate_failed")},
+)
+STAGE = _span(
+    "stage",
+    "A stage, with all its attempts,",
+    labels=_STAGE,
+    measurements=("attempts",),
+    result={
+        "termination_cause": tuple(Termination),
+        "error_type": (*ErrorType, "stage_crashed", "stage_timeout", "validation_failed", "custom"),
+    },
+)
+STAGE_SKIPPED = _point("stage.skipped", "A stage was skipped, and has no span.", (), _STAGE)
+STAGE_USAGE = _point(
+    "stage.usage",
+    "The totals of every run inside a stage, just before its terminal event.",
+    USAGE_MEASUREMENTS,
+    _STAGE,
+)
+POLLED = _event(
+    "poller.runtime",
+    "The poller's periodic reading of this process.",
+    ("runs_in_flight", "abandoned_threads", "dropped_items", "event_loop_lag"),
+    {},
+    ids={},
 )

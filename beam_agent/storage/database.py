@@ -1,0 +1,156 @@
+"""The connections and threads that all of a process's stores at one address share."""
+
+import functools
+import os
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from queue import Empty, SimpleQueue
+from threading import Lock
+from time import monotonic
+from typing import TypeVar
+
+from sqlalchemy import Connection, make_url
+from sqlalchemy.exc import SQLAlchemyError, StatementError
+
+from .._fork import after_fork
+from . import migrations
+from .backends import Mode, PostgreSQL, SQLite
+from .errors import StoreError
+from .urls import shown, timeout_of
+
+_T = TypeVar("_T")
+
+
+class Database:
+    def __init__(self, address: str, read_only: bool) -> None:
+        url = make_url(address)
+        self.backend = (SQLite if url.drivername == "sqlite" else PostgreSQL)(url, read_only)
+        self.threads = ThreadPoolExecutor(self.backend.connections, "beam-agent-store")
+        self._name = shown(url)
+        self._timeout = timeout_of(url)
+        self._read_only = read_only
+        self._driver_error = self.backend.engine.dialect.loaded_dbapi.Error
+        self._ready = False
+        self._preparing = Lock()
+        self._stall = (0.0, "")
+        self._paused = 0
+        self._slots: SimpleQueue[None] = SimpleQueue()
+        for _ in range(self.backend.connections):
+            self._slots.put(None)
+        self._closer = weakref.finalize(self, self.backend.engine.dispose)
+        _open.add(self)
+
+    def transact(self, work: Callable[[Connection], _T], mode: Mode, asked: float) -> _T:
+        """Run `work` in one transaction, which was `asked` for at that monotonic time."""
+        self._slots.get()
+        try:
+            with nullcontext() if mode == "read" else self.backend.writing:
+                return self._attempt(work, mode, asked)
+        finally:
+            self._slots.put(None)
+
+    def _attempt(self, work: Callable[[Connection], _T], mode: Mode, asked: float) -> _T:
+        # Those who queued behind a wait that timed out share its fate, and don't each wait again.
+        stalled, message = self._stall
+        if asked < stalled:
+            raise StoreError(message)
+        started = monotonic()
+        try:
+            if not self._ready:
+                self._prepare()
+            return self._run(work, mode)
+        except StatementError as error:
+            cause = self.backend.explain(error.orig or error)
+        except self._driver_error as error:
+            cause = self.backend.explain(error)
+        except SQLAlchemyError as error:
+            cause = type(error).__name__
+        except OSError as error:
+            cause = error.strerror or type(error).__name__
+        except StoreError as error:
+            cause = str(error)
+        # Raised out here, so that it keeps no hold of an exception that quotes the statement.
+        message = f"can't use the store {self._name}: {cause}"
+        if monotonic() - started >= self._timeout * 0.9:
+            self._stall = monotonic(), message
+        raise StoreError(message)
+
+    def _run(self, work: Callable[[Connection], _T], mode: Mode) -> _T:
+        with self.backend.engine.connect() as connection, connection.begin():
+            self.backend.begin(connection.connection.dbapi_connection, mode)
+            return work(connection)
+
+    def _prepare(self) -> None:
+        with self._preparing:
+            if self._ready:
+                return
+            version = self._run(migrations.version_of, "read")
+            if self._read_only:
+                migrations.check_current(version)
+            else:
+                with self.backend.engine.connect() as connection:
+                    self.backend.adopt(connection.connection.dbapi_connection)
+                if version != migrations.latest():
+                    self._run(self._migrate, "write")
+            self._ready = True
+
+    def _migrate(self, connection: Connection) -> None:
+        self.backend.lock_schema(connection)
+        migrations.upgrade(connection)
+
+    def pause(self) -> None:
+        """Wait for the transactions under way, admit no more, and close every connection."""
+        with suppress(Empty):
+            for _ in range(self.backend.connections):
+                self._slots.get(timeout=self._timeout)
+                self._paused += 1
+        self.backend.engine.dispose()
+        self._ready = False
+
+    def unpause(self) -> None:
+        while self._paused:
+            self._paused -= 1
+            self._slots.put(None)
+
+
+database = functools.lru_cache(maxsize=64)(Database)
+_open: "weakref.WeakSet[Database]" = weakref.WeakSet()
+_inherited: list[Database] = []
+_pausing = Lock()
+
+
+def close(database: Database) -> None:
+    with _pausing:
+        database.pause()
+        database.unpause()
+
+
+def _before_fork() -> None:
+    # A child would inherit SQLite's record of its file locks but not the locks, and lose writes.
+    _pausing.acquire()
+    for each in list(_open):
+        if isinstance(each.backend, SQLite):
+            each.pause()
+
+
+def _after_fork_in_parent() -> None:
+    for each in list(_open):
+        each.unpause()
+    _pausing.release()
+
+
+@after_fork
+def _start_afresh() -> None:
+    # Kept alive and never closed: the sockets are the parent's.
+    for each in list(_open):
+        each._closer.detach()
+        _inherited.append(each)
+    _open.clear()
+    database.cache_clear()
+    _pausing.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent)

@@ -1,0 +1,74 @@
+"""The handle that features keep."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, TypeAlias, TypeVar
+
+from sqlalchemy import Connection, make_url
+
+from . import urls
+from .backends import Mode
+from .database import close, database
+
+_T = TypeVar("_T")
+StoreLike: TypeAlias = "Store | str | os.PathLike[str]"
+
+
+class Store:
+    """An SQLite file or a PostgreSQL database. It holds only its URL, so it pickles and forks.
+
+    The first transaction creates or migrates the tables, unless the store is `read_only`.
+    `work` gets a connection inside a transaction, which commits if it returns and rolls back if
+    it raises. Whatever goes wrong in the database is a `StoreError`.
+    """
+
+    def __init__(self, url: StoreLike, *, read_only: bool = False) -> None:
+        if isinstance(url, Store):
+            self._url: str = url._url
+        else:
+            self._url = urls.parse(url).render_as_string(hide_password=False)
+        self._read_only = read_only
+
+    def read_sync(self, work: Callable[[Connection], _T]) -> _T:
+        """Run `work` on one snapshot of the store, in this thread."""
+        return database(self._url, self._read_only).transact(work, "read", monotonic())
+
+    def write_sync(self, work: Callable[[Connection], _T], *, durable: bool = True) -> _T:
+        """Run `work` and commit, in this thread. Unless `durable`, a power cut may undo it.
+
+        SQLite admits one writer at a time. PostgreSQL admits many, and each statement sees what
+        the others have committed: lock a row, or write conditionally, before relying on it.
+        """
+        mode: Mode = "write" if durable else "unsynced"
+        return database(self._url, self._read_only).transact(work, mode, monotonic())
+
+    async def read(self, work: Callable[[Connection], _T]) -> _T:
+        """`read_sync`, in one of the store's threads."""
+        return await self._in_thread(work, "read")
+
+    async def write(self, work: Callable[[Connection], _T], *, durable: bool = True) -> _T:
+        """`write_sync`, in one of the store's threads. Once begun, it outlasts cancellation."""
+        return await self._in_thread(work, "write" if durable else "unsynced")
+
+    def close(self) -> None:
+        """Close this process's connections. The next transaction opens them again."""
+        close(database(self._url, self._read_only))
+
+    def _in_thread(self, work: Callable[[Connection], _T], mode: Mode) -> "asyncio.Future[_T]":
+        shared = database(self._url, self._read_only)
+        loop = asyncio.get_running_loop()
+        return loop.run_in_executor(shared.threads, shared.transact, work, mode, monotonic())
+
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, Store) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(self._url)
+
+    def __str__(self) -> str:
+        return urls.shown(make_url(self._url))
+
+    def __repr__(self) -> str:
+        return f"Store({str(self)!r})"

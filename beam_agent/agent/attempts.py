@@ -115,10 +115,11 @@ async def _attempt(state: RunState, route: Route, labels: Fields) -> Message:
         except BaseException as error:
             state.check_wanted()
             raise _note_error(bill, span, error, deltas) from None
-        step.duration_ms = (monotonic_ns() - span.started) / MS
-        if route.priced:
+        ended = monotonic_ns()
+        if route.priced and bill.prices is None:
             bill.prices = await prices_of(route.model)
         state.check_wanted()
+        step.duration_ms = (ended - span.started) / MS
         return _note_reply(bill, span, reply, deltas)
     finally:
         if bill.holds:

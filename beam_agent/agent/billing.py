@@ -24,6 +24,8 @@ class Bill:
     def __init__(self, state: RunState, route: Route) -> None:
         self.state = state
         self.route = route
+        if route.priced:
+            self.prices = known_prices(route.model)
 
     async def reserve(self) -> None:
         """Hold this attempt's likely size on each shared budget, or end the run."""
@@ -49,8 +51,6 @@ class Bill:
         state, step = self.state, self.step
         state.on_interrupt = None
         if usage is not None:
-            if self.route.priced and self.prices is None:
-                self.prices = known_prices(self.route.model)
             if usage.input_tokens is None or usage.output_tokens is None:
                 if state.ledger.capped or state.ledger.budgets:
                     self.tokens, self.cost = self._amount(self._filled_in(usage))

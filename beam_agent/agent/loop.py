@@ -49,7 +49,7 @@ async def execute(state: RunState) -> Run:
         allowed = f"{limits.max_execution_time_ms} ms and {limits.timeout_grace_ms} ms of grace"
         failure = Failure(ErrorType.EXECUTION_TIMEOUT, f"the run was still busy after {allowed}")
     if failure is not None:
-        _interrupt(state)
+        state.interrupt()
         state.close_calls(failure.error_type)
     run = state.to_run(failure)
     state.span.stop(reports.run_stop, run)
@@ -68,13 +68,7 @@ async def _classified(state: RunState) -> Failure | None:
     return None
 
 
-def _interrupt(state: RunState) -> None:
-    if state.on_interrupt is not None:
-        state.on_interrupt()
-        state.on_interrupt = None
-
-
 def _close_books(state: RunState) -> None:
-    _interrupt(state)
+    state.interrupt()
     if listening(events.USAGE_RECORDED.name):
         state.span.point(events.USAGE_RECORDED, reports.own_totals(state), {})

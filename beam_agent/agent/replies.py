@@ -17,7 +17,7 @@ def to_message(reply: object, position: int, used_ids: set[str]) -> Message:
     for index, call in enumerate(reply.tool_calls or ()):
         if not isinstance(call, ToolCall) or not isinstance(call.name, str):
             raise TypeError("one of its tool_calls is no ToolCall with a name")
-        if not (_is_plain(call.id) and _is_plain(call.arguments) and call.name.isascii()):
+        if not _is_tidy(call):
             call = ToolCall(encodable(str(call.id or "")), encodable(call.name), _text(call))
         if not call.id or call.id in used_ids:
             call = ToolCall(_make_id(position, index, used_ids), call.name, call.arguments)
@@ -35,8 +35,11 @@ def finish_reason(reply: Reply) -> str:
     return "tool_calls" if reply.tool_calls else "other" if reason == "other" else "stop"
 
 
-def _is_plain(value: object) -> bool:
-    return type(value) is str and value.isascii() and value != "" and value != "null"
+def _is_tidy(call: ToolCall) -> bool:
+    id, arguments = call.id, call.arguments
+    if type(id) is not str or type(arguments) is not str:
+        return False
+    return arguments[:1] == "{" and arguments.isascii() and id.isascii() and call.name.isascii()
 
 
 def _text(call: ToolCall) -> str:

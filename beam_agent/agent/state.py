@@ -144,8 +144,14 @@ class RunState:
         steps = (step for step in self.trace if isinstance(step, ToolStep))
         return {*self.prior.succeeded, *(step.call.name for step in steps if not step.error_type)}
 
+    def interrupt(self) -> None:
+        """Bill the attempt in flight, if any. Both the caller and the abandoned task may ask."""
+        if bill := self.__dict__.pop("on_interrupt", None):
+            bill()
+
     def check_wanted(self) -> None:
         if not self.span.live:
+            self.interrupt()
             raise Abandoned
 
     def check_limits(self, phase: str) -> None:

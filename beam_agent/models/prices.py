@@ -89,26 +89,26 @@ _lookups: dict[Listing, Future[Pricer | None]] = {}
 after_fork(_lookups.clear)
 
 
-async def prices_of(model: object) -> Pricer | None:
-    """Return a model's prices. A listing is looked up once, in a thread: the list loads slowly."""
+def known_prices(model: object) -> Pricer | None:
+    """Return a model's prices if they are at hand, and otherwise start looking them up."""
     prices: Pricer | Listing | None = getattr(model, "prices", None)
     if not isinstance(prices, Listing):
         return prices
     lookup = _lookups.get(prices)
-    if lookup is None:
+    if lookup is None:  # Once, and in a thread: the list takes a third of a second to load.
         lookup = _lookups[prices] = Future()
         lookup.set_running_or_notify_cancel()  # So that one run's cancellation spares the others.
         threading.Thread(target=_resolve, args=(prices, lookup), daemon=True).start()
+    return lookup.result() if lookup.done() else None
+
+
+async def prices_of(model: object) -> Pricer | None:
+    """Return a model's prices, or None if it has none."""
+    known, listing = known_prices(model), getattr(model, "prices", None)
+    if not isinstance(listing, Listing):
+        return known
+    lookup = _lookups[listing]
     return lookup.result() if lookup.done() else await asyncio.wrap_future(lookup)
-
-
-def known_prices(model: object) -> Pricer | None:
-    """Like `prices_of`, but None where that would have to wait."""
-    prices: Pricer | Listing | None = getattr(model, "prices", None)
-    if not isinstance(prices, Listing):
-        return prices
-    lookup = _lookups.get(prices)
-    return lookup.result() if lookup and lookup.done() else None
 
 
 def _resolve(listing: Listing, lookup: Future[Pricer | None]) -> None:

@@ -1,0 +1,133 @@
+import itertools
+
+import pytest
+
+from beam_agent import Agent, Guardrails, Message, ModelError, Reply, Usage, tool
+from beam_agent.testing import FunctionModel, ScriptedModel, call
+from tests.support.checks import add, assert_valid_transcript
+
+
+def counting(rounds, width=1, **options):
+    script = [[call("add", a=n, b=0)] * width for n in range(rounds)]
+    limits = Guardrails(max_iterations=99, max_tool_calls=999, **options.pop("limits"))
+    return Agent(ScriptedModel([*script, "done"]), tools=[add], guardrails=limits, **options)
+
+
+def chat(turns, text="hello"):
+    return [Message(role, f"{text} {n}") for n in range(turns) for role in ("user", "assistant")]
+
+
+@pytest.mark.parametrize("limit", range(7, 30))
+async def test_every_cut_keeps_the_instructions_the_goal_and_whole_exchanges(limit):
+    earlier = await counting(3, width=2, limits={}).run("before")
+    agent = counting(9, width=3, instructions="Be brief.", limits={"max_context_messages": limit})
+    run = await agent.run("the goal", history=earlier.messages)
+    assert run.ok and len(run.messages) == len(earlier.messages) + 2 + 9 * 4
+    for turn, request in enumerate(agent.model.requests):
+        assert len(request.messages) <= limit
+        assert request.messages[0] == Message("system", "Be brief.")
+        assert Message("user", "the goal") in request.messages
+        assert request.messages[-1].content == (str(turn - 1) if turn else "the goal")
+        assert_valid_transcript(request.messages)
+
+
+async def test_fifty_rounds_compress_seldom_to_half_and_keep_the_prefix(seen):
+    agent = counting(50, limits={"max_context_messages": 40, "summary_char_limit": 300})
+    run = await agent.run("go")
+    events = seen.named("context.compressed")
+    assert [(e.measurements["before_count"], e.measurements["after_count"]) for e in events] == [
+        (41, 20),
+        (42, 20),
+        (42, 20),
+    ]
+    assert events[0].measurements["compressed_messages"] == 22
+    assert all(200 < event.measurements["summary_chars"] <= 300 for event in events)
+    pairs = itertools.pairwise(request.messages for request in agent.model.requests)
+    assert sum(later[: len(earlier)] != earlier for earlier, later in pairs) == 3
+    assert run.context == [*agent.model.requests[-1].messages, run.messages[-1]]
+
+
+async def test_an_earlier_summary_is_carried_into_the_next():
+    run = await counting(12, limits={"max_context_messages": 6}).run("go")
+    summary = run.context[1].content
+    assert summary.count("Summary") == 1 and '{"a":0,"b":0}' in summary
+
+
+async def test_a_limit_too_small_says_what_is_needed(seen):
+    run = await counting(5, instructions="Hi.", limits={"max_context_messages": 4}).run("go")
+    assert run.error_type == "context_limit_too_small"
+    ((_, failed, _),), (rejected,) = seen.named("compression_failed"), seen.named("rejected")
+    assert (failed["configured_max_messages"], failed["minimum_messages"]) == (4, 5)
+    assert (rejected.measurements["observed"], rejected.metadata["phase"]) == (6, "context")
+
+
+async def test_a_small_limit_that_is_never_exceeded_is_silent(seen):
+    assert (await counting(0, limits={"max_context_messages": 1}).run("go")).ok
+    assert not any("context" in name for name in seen.names)
+
+
+@pytest.mark.parametrize(
+    ("compressor", "error_type"),
+    [
+        (lambda messages, limit: [messages[0], *messages[-2:]], None),
+        (lambda messages, limit: messages, "max_context_messages_exceeded"),
+        (lambda messages, limit: messages[-1:], "unexpected_result"),
+        (lambda messages, limit: None, "unexpected_result"),
+        (lambda messages, limit: 1 / 0, "runner_crashed"),
+    ],
+)
+async def test_a_compressor_of_ones_own_is_checked(compressor, error_type, seen):
+    run = await counting(4, compressor=compressor, limits={"max_context_messages": 4}).run("go")
+    assert run.error_type == error_type
+    assert bool(seen.named("context.compressed")) == (error_type is None)
+
+
+async def test_the_token_estimate_counts_korean_and_tool_schemas():
+    async def folded(history, tools=()):
+        agent = Agent(
+            ScriptedModel(["ok"]), tools=tools, guardrails=Guardrails(max_context_tokens=3000)
+        )
+        return (await agent.run("go", history=history)).compressed is not None
+
+    large = [tool(add, name=f"t{n}", description="word " * 30) for n in range(30)]
+    assert not await folded(chat(10, "a" * 200))
+    assert await folded(chat(10, "한" * 200))
+    assert await folded(chat(10, "a" * 200), large)
+
+
+async def test_the_token_estimate_corrects_itself_from_the_reported_size():
+    sizes = []
+
+    def one_token_a_character(request):
+        sizes.append(sum(len(message.content) for message in request.messages))
+        return Reply(
+            "done" if len(sizes) > 20 else "", [call("t")] * (len(sizes) <= 20), Usage(sizes[-1], 1)
+        )
+
+    limits = Guardrails(max_context_tokens=5000)
+    tools = [tool(lambda: "x" * 500, name="t")]
+    assert (
+        await Agent(FunctionModel(one_token_a_character), tools=tools, guardrails=limits).run("go")
+    ).ok
+    assert 4000 < max(sizes) < 5100
+
+
+@pytest.mark.parametrize(
+    ("options", "error_type"),
+    [({}, "context_limit_too_small"), ({"compressor": None}, "max_context_tokens_exceeded")],
+)
+async def test_a_prompt_that_cannot_fit_is_rejected_in_tokens(options, error_type, seen):
+    agent = Agent(ScriptedModel([]), guardrails=Guardrails(max_context_tokens=50), **options)
+    assert (await agent.run("word " * 100, history=chat(2))).error_type == error_type
+    assert seen.named("rejected")[0].metadata["unit"] == "token"
+
+
+@pytest.mark.parametrize(("room", "ok"), [(1000, True), (1, False)])
+async def test_when_the_provider_says_too_long_the_run_compresses_and_tries_again(room, ok):
+    def reply(request):
+        fits = sum(len(message.content) for message in request.messages) <= room
+        return "ok" if fits else ModelError("context_overflow")
+
+    run = await Agent(FunctionModel(reply)).run("go", history=chat(50, "word " * 20))
+    assert (run.ok, run.iterations, len(run.history)) == (ok, 1, 100)
+    assert sum(step.kind == "model" for step in run.trace) < 15

@@ -1,0 +1,112 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from beam_agent import Run, events
+from tests.support.checks import MARKER, ROOT
+from tests.support.server import fails
+from tests.support.weather import GOAL, HISTORY
+
+ADD = "tests.support.checks:add"
+
+
+def beam_agent(*args, cwd=ROOT):
+    command = [sys.executable, "-m", "beam_agent", *map(str, args)]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=100)
+
+
+def test_the_answer_goes_to_stdout_and_events_to_stderr(server):
+    done = beam_agent("run", MARKER, "--model", "m", "--base-url", server.url, "--tools", ADD)
+    assert (done.returncode, done.stdout) == (0, "The answer is 42.\n")
+    assert "beam_agent.tool.stop" in done.stderr and MARKER not in done.stderr
+
+
+def test_json_output_can_be_the_next_history(server, tmp_path):
+    where = ("--model", "anthropic:m", "--base-url", server.url, "--json")
+    first = beam_agent("run", "one", *where, "--setting", "temperature=0", "--stream")
+    assert json.loads(first.stderr.splitlines()[-1])["event"] == "beam_agent.run.stop"
+    assert {"temperature": 0, "stream": True}.items() <= server.requests[0].body.items()
+    (tmp_path / "run.json").write_text(first.stdout, encoding="utf-16")
+    second = beam_agent("run", "two", *where, "--history", tmp_path / "run.json")
+    assert [m.content for m in Run.from_json(second.stdout).messages[::2]] == ["one", "two"]
+
+
+def test_a_failed_run_exits_with_its_cause_on_one_line(server):
+    server.default = fails(401, "bad\nkey")
+    done = beam_agent("run", "go", "--model", "m", "--base-url", server.url, "--quiet")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert (
+        done.stderr == "beam-agent: execution_failed: m failed: authentication: HTTP 401: bad key\n"
+    )
+
+
+def test_limits_change_an_agent_of_ones_own_and_leave_the_rest(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from beam_agent import Agent, Guardrails, testing\n"
+        "def ping() -> str: return 'pong'\n"
+        "model = testing.ScriptedModel([testing.call('ping')], repeat=True)\n"
+        "agent = Agent(model, tools=[ping], guardrails=Guardrails(max_tool_calls=3))\n"
+    )
+    for source, turns, cause in (("mine", 2, "max_iterations"), ("mine.py", 9, "max_tool_calls")):
+        done = beam_agent(
+            "run", "go", "--agent", f"{source}:agent", "--max-iterations", turns, cwd=tmp_path
+        )
+        assert done.stderr.splitlines()[-1].startswith(f"beam-agent: {cause}_reached")
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        ([], "give a --model"),
+        (["--model", "gpt-5"], "unknown provider"),
+        (["--agent", "nowhere:agent"], "No module named 'nowhere'"),
+        (["--agent", "os:sep"], "expected an Agent"),
+        (["--model", "openai:m", "--max-tool-calls=-1"], "max_tool_calls must be"),
+        (["--model", "openai:m", "--history", "absent.json"], "absent.json"),
+        (["--model", "openai:m", "--handler", "nope"], "no handler 'nope'"),
+    ],
+)
+def test_a_mistake_is_one_line(args, cause):
+    done = beam_agent("run", "go", *args)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert cause in done.stderr
+
+
+def test_events_lists_the_catalogue():
+    assert set(events.CATALOGUE) <= set(beam_agent("events").stdout.splitlines())
+    assert [each["name"] for each in json.loads(beam_agent("events", "--json").stdout)] == list(
+        events.CATALOGUE
+    )
+
+
+def test_the_demo_shows_each_scene():
+    done = beam_agent("demo")
+    assert (done.returncode, done.stderr) == (0, "")
+    for sign in (
+        "is scripted",
+        "195 bolts",
+        "9 messages to 4",
+        "max_iterations: 3 of 3",
+        "never succeeded",
+        "detached",
+    ):
+        assert sign in done.stdout
+
+
+def test_the_demo_runs_on_a_given_model(server):
+    done = beam_agent("demo", "--model", "m", "--base-url", server.url)
+    assert done.returncode == 0 and "scripted" not in done.stdout and len(server.requests) == 10
+
+
+@pytest.mark.parametrize("flags", [[], ["--stream"]])
+def test_a_real_model_gives_a_verified_answer(flags, llama_url, tmp_path):
+    (tmp_path / "examples.json").write_text(Run("finished", history=HISTORY).to_json())
+    done = beam_agent(
+        *("run", GOAL, "--model", "smollm2", "--base-url", f"{llama_url}/v1", *flags),
+        *("--tools", "tests.support.weather:get_weather", "--require", "get_weather"),
+        *("--setting", "temperature=0", "--history", tmp_path / "examples.json"),
+    )
+    assert (done.returncode, "21" in done.stdout) == (0, True), done.stderr
+    assert "verification_status=passed" in done.stderr

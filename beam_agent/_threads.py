@@ -11,34 +11,38 @@ from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from queue import Empty, SimpleQueue
+from time import perf_counter
 from typing import Any, ParamSpec, TypeVar
 
 from ._fork import after_fork
+from ._waking import wake
 
 MAX_ABANDONED = 1000
 _IDLE_SECONDS = 5.0
+_QUICK_SECONDS = 50e-6
+_PATIENCE_SECONDS = 250e-6
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
 class _Job:
-    __slots__ = ("error", "finished", "result", "waiter", "work")
+    __slots__ = ("error", "finished", "result", "running", "seconds", "waiter", "work")
 
     def __init__(self, work: Callable[[], Any]) -> None:
         self.work = work
-        self.waiter: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.running = threading.Lock()
+        self.running.acquire()
+        self.waiter: asyncio.Future[None] | None = None
         self.finished = False
+        self.seconds = 0.0
         self.result: Any = None
         self.error: BaseException | None = None
-
-    def wake(self) -> None:
-        if not self.waiter.done():
-            self.waiter.set_result(None)
 
 
 _idle: list[SimpleQueue[_Job]] = []
 _abandoned: set[_Job] = set()
+_quick: set[object] = set()
 after_fork(_idle.clear)
 after_fork(_abandoned.clear)
 
@@ -62,17 +66,31 @@ async def in_thread(function: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.
         inbox = SimpleQueue()
         threading.Thread(target=_serve, args=(inbox,), name="beam-agent-call", daemon=True).start()
     inbox.put(job)
+    # Waking the loop costs more than most tools do, so it waits in place for one that was quick.
+    code = getattr(function, "__code__", None)
+    if not (code in _quick and job.running.acquire(timeout=_PATIENCE_SECONDS)):
+        _quick.discard(code)
+        await _until_finished(job)
+    if job.seconds < _QUICK_SECONDS and code is not None:
+        _quick.add(code)
+    else:
+        _quick.discard(code)
+    if job.error is not None:
+        raise job.error
+    result: _T = job.result
+    return result
+
+
+async def _until_finished(job: _Job) -> None:
+    job.waiter = asyncio.get_running_loop().create_future()
     try:
-        await job.waiter
+        if not job.finished:
+            await job.waiter
     except asyncio.CancelledError:
         _abandoned.add(job)
         if job.finished:
             _abandoned.discard(job)
         raise
-    if job.error is not None:
-        raise job.error
-    result: _T = job.result
-    return result
 
 
 def is_async(function: Callable[..., Any]) -> bool:
@@ -100,13 +118,16 @@ def _serve(inbox: SimpleQueue[_Job]) -> None:
 
 
 def _perform(job: _Job, inbox: SimpleQueue[_Job]) -> None:
+    started = perf_counter()
     try:
-        if not job.waiter.cancelled():
+        if job not in _abandoned:
             job.result = job.work()
     except BaseException as error:
         job.error = error
+    job.seconds = perf_counter() - started
     job.finished = True
     _abandoned.discard(job)
     _idle.append(inbox)
-    with suppress(RuntimeError):  # The loop closed while the call was blocked.
-        job.waiter.get_loop().call_soon_threadsafe(job.wake)
+    job.running.release()
+    if job.waiter is not None:
+        wake(job.waiter)

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from . import telemetry
 from .messages import ToolCall
@@ -56,7 +56,7 @@ class ScriptedModel(FunctionModel):
         script: Iterable[Scripted],
         *,
         name: str = "scripted",
-        usage: Usage | None = Usage(10, 5),  # noqa: B008
+        usage: Usage | None = Usage(10, 5),
         prices: Prices | None = None,
         delay_s: float = 0.0,
         repeat: bool = False,
@@ -80,20 +80,14 @@ class ScriptedModel(FunctionModel):
         return f"ScriptedModel(name={self.name!r})"
 
 
-class Captured(NamedTuple):
-    name: str
-    measurements: dict[str, Any]
-    metadata: dict[str, Any]
-
-
-class Capture(list[Captured]):
+class Capture(list[telemetry.Event]):
     """The events seen, in order."""
 
     @property
     def names(self) -> list[str]:
         return [event.name for event in self]
 
-    def named(self, name: str) -> list[Captured]:
+    def named(self, name: str) -> list[telemetry.Event]:
         """Return the events whose name is, or ends with, these segments."""
         return [event for event in self if f".{event.name}".endswith(f".{name}")]
 
@@ -104,7 +98,7 @@ def capture(*patterns: telemetry.Pattern) -> Iterator[Capture]:
     seen = Capture()
 
     def keep(name: str, measurements: dict[str, Any], metadata: dict[str, Any]) -> None:
-        seen.append(Captured(name, measurements, metadata))
+        seen.append(telemetry.Event(name, measurements, metadata))
 
     with telemetry.attach_many(f"capture-{telemetry.unique_id()}", patterns or ["*"], keep):
         yield seen

@@ -77,16 +77,15 @@ def total(usages: Iterable[Usage]) -> Usage:
     parts = [usage for usage in usages if usage.input_tokens or usage != NOTHING]
     if len(parts) < 2:
         return parts[0] if parts else NOTHING
-    details, partial, priced = None, False, parts[0].cost_nano_usd is not None
-    for usage in parts:
-        if not usage.complete or (usage.cost_nano_usd is not None) != priced:
-            partial = True
+    sums = list(_counts(parts[0]))
+    details, partial, unpriced = parts[0].details, not parts[0].complete, sums[-1] is None
+    for usage in parts[1:]:
+        partial = partial or not usage.complete or (usage.cost_nano_usd is None) != unpriced
+        for index, count in enumerate(_counts(usage)):
+            if count is not None:
+                sums[index] = count + (sums[index] or 0)
         if usage.details:
             details = add_details(details, usage.details)
-    sums: list[Any] = [
-        None if column.count(None) == len(parts) else sum(filter(None, column))
-        for column in zip(*map(_counts, parts), strict=True)
-    ]
     return Usage(*sums, details, partial)  # type: ignore[call-arg]
 
 

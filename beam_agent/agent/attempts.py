@@ -145,7 +145,7 @@ def _note_error(bill: Bill, span: Span, error: BaseException, deltas: Deltas | N
 def _note_reply(bill: Bill, span: Span, reply: Reply, deltas: Deltas | None) -> Message:
     state, step = bill.state, bill.step
     try:
-        position = len(state.history) + len(state.new_messages)
+        position = state.folded_away + len(state.history) + len(state.new_messages)
         message = step.message = replies.to_message(reply, position, state.call_ids)
     except (TypeError, ValueError) as error:
         step.error_type = "unexpected_result"

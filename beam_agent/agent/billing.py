@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..models.policies import Route
-from ..models.prices import Pricer, known_prices, prices_of
+from ..models.prices import known_prices, prices_of
 from ..usage import Usage
 from .budget import Amount, Budget
 from .guardrails import Breach
@@ -16,16 +16,15 @@ _ASSUMED_OUTPUT_TOKENS = 4096
 
 
 class Bill:
+    __slots__ = ("cost", "holds", "prices", "route", "state", "step", "tokens")
     step: ModelStep
-    prices: Pricer | None = None
-    holds: tuple[tuple[Budget, Any], ...] = ()
-    tokens = cost = 0
 
     def __init__(self, state: RunState, route: Route) -> None:
         self.state = state
         self.route = route
-        if route.priced:
-            self.prices = known_prices(route.model)
+        self.prices = known_prices(route.model) if route.priced else None
+        self.holds: tuple[tuple[Budget, Any], ...] = ()
+        self.tokens = self.cost = 0
 
     async def reserve(self) -> None:
         """Hold this attempt's likely size on each shared budget, or end the run."""
@@ -59,7 +58,7 @@ class Bill:
                     usage = replace(usage, cost_nano_usd=self.prices.cost(usage))
                 self.tokens = (usage.input_tokens or 0) + (usage.output_tokens or 0)
                 self.cost = usage.cost_nano_usd or 0
-            if usage.input_tokens and (state.estimating or state.ledger.budgets):
+            if usage.input_tokens and (state.limits.max_context_tokens or state.ledger.budgets):
                 state.estimator().correct(state.context, usage.input_tokens)
             step.usage = usage
             state.ledger.charge(usage, self.tokens, self.cost)

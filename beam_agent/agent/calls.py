@@ -46,7 +46,7 @@ async def run_calls(state: RunState) -> None:
         await _run_together(state, iter(ready), min(len(ready), state.limits.max_parallel_tools))
     state.check_wanted()
     state.close_calls()
-    state.answers = {}
+    state.answers = None
 
 
 async def _run_together(state: RunState, queue: Iterator[ToolCall], width: int) -> None:
@@ -139,7 +139,7 @@ async def _outcome(state: RunState, tool: Tool | None, call: ToolCall) -> Outcom
                 result = await result
     except ToolError as error:
         return render(error)
-    return render(result)
+    return state.render(result)
 
 
 def _context(state: RunState, tool: Tool, call: ToolCall) -> ToolContext[Any]:

@@ -26,7 +26,7 @@ def set_aside(state: RunState) -> list[ToolCall]:
     """Return the open calls that can run now. The rest are settled, or become `state.pending`."""
     ready, pending = [], []
     for call in state.calls:
-        answer = state.answers.get(call.id)
+        answer = state.answers.get(call.id) if state.answers else None
         if answer and answer.outcome:
             result, error_type = answer.outcome
             step = ToolStep(state.iteration, call, state.elapsed_ms(), 0.0, result, error_type)

@@ -109,10 +109,12 @@ class Span:
         waiter: asyncio.Future[Any]
         waiter = self._waiter = loop.create_future()
         task = self._task = loop.create_task(_deliver(work, waiter), context=self._context)
+        due = None if seconds is None else loop.time() + seconds
         timer = None
-        if seconds is not None:
-            timer = loop.call_later(seconds, self._expire, context=self._context)
         try:
+            await asyncio.sleep(0)  # Work that never waits is done by then, and needs no timer.
+            if due is not None and not waiter.done():
+                timer = loop.call_at(due, self._expire, context=self._context)
             result: _T
             result, error = await waiter
             if error is not None:

@@ -2,22 +2,24 @@
 
 import traceback
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from time import monotonic_ns
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from .. import events
 from .._text import clip, describe, encodable
 from ..events import ErrorType, Event
 from ..messages import Message, ToolCall
+from ..models.policies import Route
 from ..telemetry import unique_id
 from ..usage import NANO, total
-from .guardrails import Breach, digest, fingerprint, overspent, to_nano
+from .guardrails import Breach, Guardrails, digest, fingerprint, overspent, to_nano
 from .ledger import Ledger
 from .run import Checkpoint, PendingCall, Run
 from .spans import Abandoned, Fields, Span
 from .tokens import Estimator
+from .tools import Outcome, Toolbox, render
 from .trace import RejectionStep, Step, ToolStep, VerificationStep
 
 if TYPE_CHECKING:
@@ -46,46 +48,55 @@ class Failure(Exception):
         return Failure(error_type, reason, error)
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class RunState:
     """`context` is what the model sees. `calls` are the newest reply's, until they are answered."""
 
-    span: Span
-    ledger: Ledger
+    agent: "Agent"
+    history: list[Message]
+    prior: Checkpoint = FRESH
 
-    # Defaults on the class cost a run nothing until it needs them.
     goal: Message | None = None
     deps: Any = None
-    can_suspend = True
+    can_suspend: bool = True
     listener: Callable[[Any], None] | None = None
+    folded_away: int = 0  # Messages of the conversation that came before the history.
+
+    new_messages: list[Message] = field(default_factory=list)
+    trace: list[Step] = field(default_factory=list)
     calls: Sequence[ToolCall] = ()
-    answers: "Mapping[str, Answer]" = MappingProxyType({})
+    outcomes: dict[str, ToolStep] = field(default_factory=dict)
+    answers: "dict[str, Answer] | None" = None
     pending: tuple[PendingCall, ...] = ()
-    compressed = False
+    compressed: bool = False
     answer: str | None = None
     output: Any = None
     verification: VerificationStep | None = None
-    repeats: "Counter[str] | None" = None
-    most_repeats = 0
+    repeats: Counter[str] | None = None
+    most_repeats: int = 0
     on_interrupt: Callable[[], None] | None = None
     _estimator: Estimator | None = None
 
-    def __init__(self, agent: "Agent", history: list[Message], prior: Checkpoint = FRESH) -> None:
-        self.agent = agent
-        self.limits = agent.guardrails
-        self.routes = agent._routes
-        self.tools = agent._tools
-        self.prior = prior
-        self.key = prior.key
-        self.iteration = prior.iterations
-        self.tool_calls = prior.tool_calls
-        self.output_retries = prior.output_retries
-        self.history = history
-        self.new_messages: list[Message] = []
-        self.context = [*agent._preamble, *history]
-        self.call_ids = {call.id for message in history for call in message.tool_calls}
-        self.outcomes: dict[str, ToolStep] = {}
-        self.trace: list[Step] = []
-        self.estimating = self.limits.max_context_tokens is not None
+    limits: Guardrails = field(init=False)
+    routes: list[Route] = field(init=False)
+    tools: Toolbox = field(init=False)
+    context: list[Message] = field(init=False)
+    call_ids: set[str] = field(init=False)
+    key: str = field(init=False)
+    iteration: int = field(init=False)
+    tool_calls: int = field(init=False)
+    output_retries: int = field(init=False)
+    started: int = field(init=False)
+    ledger: Ledger = field(init=False)
+    span: Span = field(init=False)
+
+    def __post_init__(self) -> None:
+        agent, prior = self.agent, self.prior
+        self.limits, self.routes, self.tools = agent.guardrails, agent._routes, agent._tools
+        self.context = [*agent._preamble, *self.history]
+        self.call_ids = {call.id for message in self.history for call in message.tool_calls}
+        self.key, self.output_retries = prior.key, prior.output_retries
+        self.iteration, self.tool_calls = prior.iterations, prior.tool_calls
 
     def open(self) -> float:
         """Start the clock and the run's span. Return the seconds until the hard timeout."""
@@ -135,10 +146,14 @@ class RunState:
 
     def idempotency_key(self, call: ToolCall) -> str:
         """Return a key that a resumed or replayed run gives to the same call, and to no other."""
-        if call.id in self.answers:
+        if self.answers and call.id in self.answers:
             return self.answers[call.id].pending.idempotency_key
         self.key = self.key or unique_id()
         return digest(self.key, self.iteration, self.calls.index(call), fingerprint(call, ""))
+
+    def render(self, result: object) -> Outcome:
+        """Turn what a tool returned into what the model reads."""
+        return render(result)
 
     def succeeded(self) -> set[str]:
         steps = (step for step in self.trace if isinstance(step, ToolStep))
@@ -146,7 +161,8 @@ class RunState:
 
     def interrupt(self) -> None:
         """Bill the attempt in flight, if any. Both the caller and the abandoned task may ask."""
-        if bill := self.__dict__.pop("on_interrupt", None):
+        bill, self.on_interrupt = self.on_interrupt, None
+        if bill is not None:
             bill()
 
     def check_wanted(self) -> None:
@@ -196,7 +212,7 @@ class RunState:
         )
         return Failure(error_type or usual_type, f"{guardrail} stopped the run: {amounts}")
 
-    def close_calls(self, ending: ErrorType | None = None) -> None:
+    def close_calls(self, ending: str | None = None) -> None:
         """Answer the open calls in their order. With an `ending`, also those that never ran."""
         for call in self.calls:
             step = self.outcomes.get(call.id)

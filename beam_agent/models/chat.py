@@ -1,7 +1,10 @@
 """OpenAI's Chat Completions format, which most other servers speak too."""
 
 import os
+import re
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field
+from hashlib import sha256
 from typing import Any
 
 from ..messages import Message, ToolCall
@@ -12,6 +15,9 @@ from .protocol import ModelError, Reply, Request
 
 _REASONING = ("reasoning_content", "reasoning")
 _GAVE_UP = ("error", "abort", "insufficient_system_resource", "malformed_function_call")
+_STRICT_SERVER = (
+    r"role 'user' after role 'tool'|roles must alternate|tool call id was|\.id': string too"
+)
 
 
 @dataclass(slots=True)
@@ -165,7 +171,10 @@ class OpenAIChat(HttpModel):
     def encode(self, request: Request, wire: Wire) -> Json:
         system, turns = codec.split_system(request.messages)
         messages = [{"role": "system", "content": system}] if system else []
-        body: Json = {"messages": messages + [_encode(turn, wire.origin) for turn in turns]}
+        messages += [_encode(turn, wire.origin) for turn in turns]
+        if "free-form transcript" in wire.refused:
+            messages = list(_conform(messages))
+        body: Json = {"messages": messages}
         if request.tools:
             body["tools"] = [{"type": "function", "function": tool} for tool in request.tools]
         if self.max_output_tokens is not None:
@@ -175,6 +184,8 @@ class OpenAIChat(HttpModel):
         return body
 
     def refused_field(self, complaint: str, body: Json) -> str | None:
+        if re.search(_STRICT_SERVER, complaint):
+            return "free-form transcript"
         optional = ("stream_options", *self.cap_settings)
         return next((name for name in optional if name in body and name in complaint), None)
 
@@ -221,3 +232,21 @@ def _encode(message: Message, origin: str) -> Json:
             if extra:
                 call["extra_content"] = extra
     return encoded
+
+
+def _conform(messages: list[Json]) -> Iterator[Json]:
+    """Meet Mistral's rules, which a history from a failed run or another provider may break."""
+
+    def short(id: str) -> str:
+        return id if len(id) == 9 and id.isalnum() else sha256(id.encode()).hexdigest()[:9]
+
+    previous = None
+    for message in messages:
+        if message["role"] == "user" and previous == "tool":
+            yield {"role": "assistant", "content": "(interrupted)"}
+        previous = message["role"]
+        if previous == "tool":
+            message["tool_call_id"] = short(message["tool_call_id"])
+        for call in message.get("tool_calls", ()):
+            call["id"] = short(call["id"])
+        yield message

@@ -16,7 +16,8 @@ _BY_WORDING = {
     "quota_exhausted": r"insufficient.(quota|balance|credits)|credit balance"
     r"|billing_(error|hard|not)|exceeded_current_quota",
     "context_overflow": r"context.(length|size|window|limit)|(prompt|input) is too long"
-    r"|input token count.*exceeds|maximum (prompt|model) length|request_too_large",
+    r"|input token.*exceed|maximum (prompt|model) length|request_too_large"
+    r"|reduce the length of the messages|exceeded model token limit",
     "content_filter": r"content_filter|content_policy_violation",
 }
 _BY_STATUS = {
@@ -59,7 +60,10 @@ def from_payload(payload: Any, status: int | None = None) -> ModelError:
     codes = " ".join(
         str(fields[key]) for key in ("code", "type", "status", "param") if fields.get(key)
     )
-    message = str(fields.get("message") or fields.get("detail") or payload)[:2000]
+    message = str(fields.get("message") or fields.get("detail") or payload)
+    if isinstance(relayed := fields.get("metadata"), dict) and relayed.get("raw"):
+        message += f": {relayed['raw']}"  # OpenRouter's own message says only that there was one.
+    message = message[:2000]
     prefix = "the server reported" if status is None else f"HTTP {status}"
     status = status or _inner_status(fields.get("code"), codes.lower())
     wording = f"{codes} {message}".lower()

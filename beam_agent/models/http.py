@@ -103,7 +103,7 @@ class HttpModel(ABC):
         """Return the request's body, less the model, the settings and the stream flag."""
 
     def refused_field(self, complaint: str, body: Json) -> str | None:
-        """Name a field of `body` that the server objects to, and that `encode` can do without."""
+        """Name what the server objects to in `body`, if `encode` can do without it."""
         return None
 
     def _bind(self, base_url: str, key: str, proxies: tuple[str, str]) -> "_Bound":

@@ -103,8 +103,9 @@ async def _read_events(
                 progress |= reader.event(_json.loads(data))
         if not chunk:
             return
-        if progress and idle_s is not None:
-            idle.reschedule(loop.time() + idle_s)
+        # Moving a timer costs more than reading a delta, so it moves seldom, and a little too far.
+        if progress and idle_s is not None and (due := loop.time() + idle_s) > (idle.when() or 0):
+            idle.reschedule(due + idle_s / 50)
     idle.reschedule(None)
     await _linger(response)
 

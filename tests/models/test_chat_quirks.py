@@ -1,5 +1,7 @@
 """The ways in which servers bend Chat Completions."""
 
+import itertools
+
 import pytest
 
 from tests.support import wire
@@ -149,3 +151,20 @@ async def test_a_cap_that_is_refused_under_both_names_fails_with_the_servers_wor
 async def test_asking_for_usage_can_be_turned_off(server, agent_for):
     await agent_for(stream=True, stream_usage=False).run("go")
     assert "stream_options" not in server.requests[0].body
+
+
+async def test_a_failed_runs_history_gets_past_a_server_with_mistrals_rules(server, agent_for):
+    async def strict(request, body):
+        for before, message in itertools.pairwise(body["messages"]):
+            if (before["role"], message["role"]) == ("tool", "user"):
+                relayed = {"raw": "Unexpected role 'user' after role 'tool'"}
+                return fails(400, {"message": "Provider returned error", "metadata": relayed})
+        return says("ok")
+
+    server.script, server.default = [says(calls=[("call_long_id_1", "unknown", {})])], strict
+    failed = await agent_for().run("go")
+    assert (await agent_for().run("again", history=failed.messages)).ok
+    _, asked, result, _, _ = server.requests[-1].body["messages"]
+    assert (
+        asked["tool_calls"][0]["id"] == result["tool_call_id"] and len(result["tool_call_id"]) == 9
+    )

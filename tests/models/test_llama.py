@@ -1,6 +1,5 @@
 """A real model behind llama.cpp's server."""
 
-
 from beam_agent.handlers import logs
 
 from beam_agent import Message

@@ -1,0 +1,126 @@
+"""Runs over loopback HTTP. The server is another process, so its CPU time isn't counted."""
+
+import asyncio
+import multiprocessing
+from contextlib import contextmanager
+
+import anthropic
+import openai
+from agno.agent import Agent as AgnoAgent
+from agno.models.anthropic import Claude
+from agno.models.openai import OpenAIChat as AgnoChat
+from agno.models.openai import OpenAIResponses as AgnoResponses
+from aiohttp import web
+
+from beam_agent import Agent, TextDelta
+from beam_agent.models import AnthropicMessages, OpenAIChat, OpenAIResponses
+from tests.support import wire
+from tests.support.server import Server, obliging
+
+from .harness import Row, cpu_each
+
+AT_ONCE = 200
+
+
+async def add(a: int, b: int) -> int:
+    """Add two integers."""
+    return a + b
+
+
+def serve(pipe):
+    async def answer(request, body):
+        server.requests.clear()
+        if not body.get("stream"):
+            return obliging
+        count, pause = body["messages"][-1]["content"].split()
+        events = wire.events("chat", ["word "] * int(count))
+        if float(pause):
+            return [each for event in events for each in (event, float(pause))]
+        return web.Response(body=wire.sse(*events), content_type="text/event-stream")
+
+    with Server(answer) as server:
+        pipe.send(server.root)
+        pipe.recv()
+
+
+@contextmanager
+def server_process():
+    context = multiprocessing.get_context("spawn")
+    here, there = context.Pipe()
+    process = context.Process(target=serve, args=(there,), daemon=True)
+    process.start()
+    yield here.recv()
+    here.send("stop")
+    process.join()
+
+
+def at_once(answer):
+    async def work():
+        answers = await asyncio.gather(*(answer() for _ in range(AT_ONCE)))
+        assert set(answers) == {"The answer is 42."}
+
+    return work
+
+
+async def runs_row(label, model, agno_model):
+    agent, agno = (
+        Agent(model, tools=[add]),
+        AgnoAgent(model=agno_model, tools=[add], telemetry=False),
+    )
+
+    async def ours():
+        run = await agent.run("go")
+        return run.usage.cost_nano_usd and run.answer
+
+    async def theirs():
+        return (await agno.arun("go")).content
+
+    mine, peer = await cpu_each(at_once(ours), at_once(theirs), rounds=4, seconds=0.3)
+    return Row(
+        f"A one-tool run, {AT_ONCE} at once, {label}", mine / AT_ONCE, "agno", peer / AT_ONCE, 5
+    )
+
+
+async def stream_row(model, agno_model, count, pause, target):
+    agent, agno = Agent(model), AgnoAgent(model=agno_model, telemetry=False)
+
+    async def ours():
+        items = agent.stream(f"{count} {pause}")
+        assert len([item async for item in items if isinstance(item, TextDelta)]) == count
+
+    async def theirs():
+        items = agno.arun(f"{count} {pause}", stream=True)
+        assert len([item async for item in items if item.content]) == count
+
+    mine, peer = await cpu_each(ours, theirs, rounds=2 if pause or count > 2000 else 5)
+    pace = f"{pause * 1000:g} ms apart" if pause else "in a burst"
+    return Row(f"A stream of {count:,} deltas, {pace}", mine, "agno", peer, target)
+
+
+async def rows():
+    with server_process() as root:
+        where = {"base_url": f"{root}/v1", "api_key": "none"}
+        gpt, claude = "gpt-5-mini", "claude-sonnet-4-5"
+        async with (
+            openai.AsyncOpenAI(**where, http_client=openai.DefaultAioHttpClient()) as client,
+            anthropic.AsyncAnthropic(
+                base_url=root,
+                api_key="none",
+                timeout=60,
+                http_client=anthropic.DefaultAioHttpClient(),
+            ) as claude_client,
+        ):
+            chat = OpenAIChat(gpt, **where), AgnoChat(id=gpt, async_client=client)
+            yield await runs_row("Chat Completions", *chat)
+            responses = (
+                OpenAIResponses(gpt, **where),
+                AgnoResponses(id="gpt-4.1", async_client=client),
+            )
+            yield await runs_row("Responses", *responses)
+            messages = (
+                AnthropicMessages(claude, **where),
+                Claude(id="claude", async_client=claude_client),
+            )
+            yield await runs_row("Messages", *messages)
+            for case in ((2000, 0, 5), (20_000, 0, 5), (2000, 0.0005, 2)):
+                yield await stream_row(*chat, *case)

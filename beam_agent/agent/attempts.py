@@ -117,7 +117,8 @@ async def _attempt(state: RunState, route: Route, labels: Fields) -> Message:
             raise _note_error(bill, span, error, deltas) from None
         ended = monotonic_ns()
         if route.priced and bill.prices is None:
-            bill.prices = await prices_of(route.model)
+            # A process's first reply may outrun the price list, which is not worth a failed run.
+            bill.prices = await prices_of(route.model, state.time_left_s() / 4)
         state.check_wanted()
         step.duration_ms = (ended - span.started) / MS
         return _note_reply(bill, span, reply, deltas)

@@ -64,6 +64,8 @@ async def _classified(state: RunState) -> Failure | None:
         failure = Failure.caused_by(error, ErrorType.RUNNER_CRASHED, "the run crashed")
         if not isinstance(failure, Failure):
             raise
+        if failure is not error:  # Nothing foresaw it, so a span may still be open.
+            state.span.abandon_children()
         return failure.with_traceback(None)
     return None
 

@@ -1,5 +1,6 @@
 """The `beam-agent` command."""
 
+import io
 import pkgutil
 import sys
 from importlib.metadata import entry_points, version
@@ -21,6 +22,8 @@ def main() -> None:
     commands |= {each.name: each.value for each in entry_points(group="beam_agent.commands")}
     for name, path in commands.items():
         app.command(path, name=name, help=_summary(path) if _wants_overview(commands) else None)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # An ASCII locale must not cost the answer.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (UsageError, MissingExtra) as error:

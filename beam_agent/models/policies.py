@@ -146,6 +146,9 @@ def plan_routes(model: Model | str, policies: Iterable[Policy]) -> list[Route]:
     if len(retries) > 1 or len(breakers) > 1:
         raise ValueError("a model takes one Retry and one CircuitBreaker at most")
     model = resolve_model(model)
+    prices = getattr(model, "prices", None)
+    if prices is not None and not hasattr(prices, "cost"):
+        raise TypeError("a model's prices must be a Prices, such as Prices(input=0.25, output=2.0)")
     routes = [
         Route(
             model,

@@ -102,13 +102,14 @@ def known_prices(model: object) -> Pricer | None:
     return lookup.result() if lookup.done() else None
 
 
-async def prices_of(model: object) -> Pricer | None:
-    """Return a model's prices, or None if it has none."""
+async def prices_of(model: object, patience_s: float | None = None) -> Pricer | None:
+    """Return a model's prices, or None if it has none or they aren't found in time."""
     known, listing = known_prices(model), getattr(model, "prices", None)
-    if not isinstance(listing, Listing):
+    if known is not None or not isinstance(listing, Listing):
         return known
-    lookup = _lookups[listing]
-    return lookup.result() if lookup.done() else await asyncio.wrap_future(lookup)
+    if not _lookups[listing].done():
+        await asyncio.wait([asyncio.wrap_future(_lookups[listing])], timeout=patience_s)
+    return known_prices(model)
 
 
 def _resolve(listing: Listing, lookup: Future[Pricer | None]) -> None:

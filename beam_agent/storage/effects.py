@@ -68,8 +68,10 @@ def claim(lease: Lease, expires_at_ms: int, connection: Connection) -> int | byt
         )
         .returning(effects.c.attempts)
     )
-    attempt = connection.scalar(statement, {"lease_ms": lease.lease_ms})
-    return attempt or connection.scalar(_RESULT, {"effect": lease.effect})
+    if attempt := connection.scalar(statement, {"lease_ms": lease.lease_ms}):
+        return int(attempt)
+    result: bytes | None = connection.scalar(_RESULT, {"effect": lease.effect})
+    return result
 
 
 def renew(lease: Lease, connection: Connection) -> None:

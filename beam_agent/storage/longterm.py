@@ -15,11 +15,6 @@ longterm = Table(
 )
 
 
-def load(owner: str, name: str, connection: Connection) -> bytes | None:
-    query = select(longterm.c.value).where(longterm.c.owner == owner, longterm.c.name == name)
-    return connection.scalar(query)
-
-
 def search(owner: str, prefix: str, limit: int, connection: Connection) -> dict[str, bytes]:
     """Return the first rows, by name, whose names start with `prefix`."""
     name = longterm.c.name

@@ -17,7 +17,8 @@ _FIND = select(replays.c.value).where(replays.c.id == bindparam("id"))
 
 
 def find(id: str, connection: Connection) -> bytes | None:
-    return connection.scalar(_FIND, {"id": id})
+    value: bytes | None = connection.scalar(_FIND, {"id": id})
+    return value
 
 
 def keep(id: str, value: bytes, connection: Connection) -> bytes:

@@ -1,0 +1,91 @@
+"""One run for each element, many at a time."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import apache_beam as beam
+from apache_beam.pvalue import PCollection
+
+from .._text import describe
+from ..agent.agent import Agent
+from ..agent.run import Run
+from ..events import ErrorType
+from .flight import OverlappingDoFn
+from .metrics import Cost, Tally
+from .worker import AgentFactory, Provision, Setup
+
+_T = beam.typehints.TypeVariable("T")
+
+
+@beam.typehints.with_input_types(_T)
+@beam.typehints.with_output_types(beam.typehints.KV[_T, Run])
+class AgentDoFn(OverlappingDoFn):
+    """Yields `(element, Run)` for every element, failed runs included, as each run ends.
+
+    `goal(element)` returns the goal; without it, the elements are the goals. `setup`, and `agent`
+    if it is a factory, are called once in each worker process.
+    """
+
+    def __init__(
+        self,
+        agent: Agent | AgentFactory,
+        concurrency: int = 256,
+        *,
+        goal: Callable[[Any], str] | None = None,
+        setup: Setup | None = None,
+    ) -> None:
+        super().__init__(concurrency)
+        if goal is not None and not callable(goal):
+            raise TypeError(f"goal must be a function of an element, not {type(goal).__name__}")
+        self._provision = Provision(agent, setup)
+        self._goal = goal
+
+    def setup(self) -> None:
+        self._agent = self._provision()
+
+    def work(self, element: Any) -> Callable[[], Awaitable[Run]]:
+        try:
+            goal = element if self._goal is None else self._goal(element)
+            if not isinstance(goal, str):
+                raise TypeError(f"a goal is a string, not {type(goal).__name__}; see `goal=`")
+        except Exception as error:
+            return partial(_unstarted, f"the element has no goal: {describe(error)}")
+        return partial(self._agent.run, goal)
+
+    def output(self, element: Any, run: Run) -> tuple[Any, Run]:
+        tally = Tally()
+        if run.ok:
+            tally.committed(Cost.of(run))
+        else:
+            tally.failed(Cost.of(run))
+            tally.error(run.error_type or "suspended")
+        tally.publish()
+        return element, run
+
+
+async def _unstarted(reason: str) -> Run:
+    return Run("failed", error_type=ErrorType.STARTUP_FAILED, error=reason)
+
+
+class Runs(NamedTuple):
+    """Two collections of `(element, Run)`."""
+
+    ok: PCollection[Any]
+    dead_letters: PCollection[Any]
+
+
+class RunGoals(beam.PTransform[Any, Any]):
+    """`AgentDoFn`, with the same arguments, and with the runs that aren't ok set apart."""
+
+    def __init__(self, agent: Agent | AgentFactory, concurrency: int = 256, **options: Any) -> None:
+        super().__init__()
+        self._dofn = AgentDoFn(agent, concurrency, **options)
+
+    def expand(self, elements: PCollection[Any]) -> Runs:
+        # Filters and not tags, which the Dask runner merges into one output.
+        pairs = elements | beam.ParDo(self._dofn)
+        return Runs(
+            pairs | "Ok" >> beam.Filter(lambda pair: pair[1].ok),
+            pairs | "DeadLetters" >> beam.Filter(lambda pair: not pair[1].ok),
+        )

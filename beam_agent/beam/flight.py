@@ -1,0 +1,86 @@
+"""Work that a DoFn has handed to the background loop, and takes back on its own thread."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
+
+import apache_beam as beam
+from apache_beam.utils.windowed_value import WindowedValue
+
+from .._bridge import Job
+from .._checks import check_count
+
+_Tag = TypeVar("_Tag")
+_T = TypeVar("_T")
+
+
+class Flight(Generic[_Tag, _T]):
+    """The jobs of one bundle. Each lands with the tag that it was started with."""
+
+    def __init__(self) -> None:
+        self._tags: dict[Job[_T], _Tag] = {}
+        self._done: SimpleQueue[Job[_T]] = SimpleQueue()
+
+    def start(self, tag: _Tag, work: Callable[[], Awaitable[_T]]) -> None:
+        self._tags[Job(work, self._done)] = tag
+
+    def land(self, leaving: int) -> Iterator[tuple[_Tag, _T]]:
+        """Yield the jobs that have ended, and wait for more until only `leaving` are left."""
+        while len(self._tags) > leaving or not self._done.empty():
+            yield self.next()
+
+    def next(self) -> tuple[_Tag, _T]:
+        job = self._done.get()
+        return self._tags.pop(job), job.result()
+
+    def cancel(self) -> None:
+        """Give up on a bundle that has failed, so that it spends no more."""
+        for job in self._tags:
+            job.cancel()
+        self._tags, self._done = {}, SimpleQueue()
+
+    # The bundle-based runner drops a failed bundle's DoFn without calling its teardown.
+    __del__ = cancel
+
+
+class OverlappingDoFn(beam.DoFn):
+    """Awaits `work(element)` for many elements at once, and yields each `output` as it is ready."""
+
+    _flight: Flight[WindowedValue, Any] | None = None
+
+    def __init__(self, concurrency: int) -> None:
+        check_count("concurrency", concurrency, minimum=1)
+        self._concurrency = concurrency
+
+    def work(self, element: Any) -> Callable[[], Awaitable[Any]]:
+        raise NotImplementedError
+
+    def output(self, element: Any, result: Any) -> Any:
+        raise NotImplementedError
+
+    def start_bundle(self) -> None:
+        self.teardown()
+        self._flight = Flight()
+
+    def process(
+        self,
+        element: Any,
+        timestamp: Any = beam.DoFn.TimestampParam,
+        window: Any = beam.DoFn.WindowParam,
+        pane: Any = beam.DoFn.PaneInfoParam,
+    ) -> Iterator[Any]:
+        assert self._flight is not None
+        self._flight.start(WindowedValue(element, timestamp, (window,), pane), self.work(element))
+        yield from self._land(self._concurrency - 1)
+
+    def finish_bundle(self) -> Iterator[Any]:
+        yield from self._land(0)
+
+    def teardown(self) -> None:
+        if self._flight is not None:
+            self._flight.cancel()
+
+    def _land(self, leaving: int) -> Iterator[WindowedValue]:
+        assert self._flight is not None
+        for origin, result in self._flight.land(leaving):
+            yield origin.with_value(self.output(origin.value, result))

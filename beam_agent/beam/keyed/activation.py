@@ -1,0 +1,204 @@
+"""One activation, from its work to its outcome. Until that is committed, it is only a draft."""
+
+import asyncio
+import json
+import pickle
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from hashlib import blake2b
+from time import monotonic_ns
+from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
+
+from ..._checks import check_count
+from ..._text import describe
+from ...agent.guardrails import digest
+from ...agent.run import RunError
+from ...agent.startup import route_hook
+from ...agent.state import MS, RunState
+from . import memory
+from .config import AgentConfig
+from .keys import key_to_text
+from .meter import Meter
+from .records import Reason, ToolIntent
+from .replay import Replay
+from .report import Report
+from .state import Failed, Outcome, Succeeded, Suspension, Work
+
+if TYPE_CHECKING:
+    from ...storage import Store
+    from .longterm import LongTerm
+
+
+@dataclass(frozen=True)
+class Complete:
+    """Ends an activation, with `(key, value)` on `.output`."""
+
+    value: Any = None
+
+
+@dataclass(frozen=True)
+class Suspend:
+    """Ends an activation until its intents are answered; all of them, or those in `wait_for`.
+
+    The function is then called again, with `snapshot` as `ctx.snapshot`.
+    """
+
+    snapshot: Any = None
+    wait_for: Sequence[str] | None = None
+    timeout_ms: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.timeout_ms is not None:
+            check_count("timeout_ms", self.timeout_ms)
+        if isinstance(self.wait_for, str):
+            raise TypeError("wait_for is a list of intent ids, not one string")
+
+
+class Behaviour(Protocol):
+    """What a key does when activated: talk to an `Agent`, or call a function."""
+
+    async def __call__(self, activation: "Activation") -> object: ...
+
+    def shrink(
+        self, packed: memory.Packed, before: Mapping[str, bytes], room: int
+    ) -> memory.Packed:
+        """Compact working memory, unless the user has a way of their own."""
+
+
+class Activation:
+    """`place` names the job, the key and the window. The behaviour sets `state`, its run's."""
+
+    def __init__(self, config: AgentConfig, place: str, key: Any, work: Work) -> None:
+        self.config = config
+        self.key = key
+        self.work = work
+        self.scope = digest(place, work.turn)
+        self.events: list[Any] = []
+        self.memory: dict[str, Any] = {}
+        self.snapshot: Any = None
+        self.state: RunState | None = None
+        self._store = cast("Store | None", config.store)
+        self._replay = Replay(self.scope, self._store)
+        self._meter = Meter(self._replay)
+        self._trace_id = digest(place, "trace", work.first_turn)
+        self._intents: dict[str, ToolIntent] = {}
+        self._repeats: Counter[str] = Counter()
+
+    @property
+    def token_cap(self) -> int | None:
+        """The limit as a guardrail, which trips on being reached and not on being exceeded."""
+        limit = self.config.max_tokens_per_activation
+        return None if limit is None else limit + 1
+
+    @cached_property
+    def longterm(self) -> "LongTerm":
+        if self._store is None:
+            raise LookupError("long-term memory needs a store: set AgentConfig(store=...)")
+        from .longterm import LongTerm  # Needs the [sql] extra.
+
+        owner = f"{json.dumps(self.config.longterm_namespace)} {key_to_text(self.key)}"
+        # A retry that meets the key's events in another order must not be told stale values.
+        origin = blake2b(b"".join(self.work.events), digest_size=16).hexdigest()
+        return LongTerm(self._store, owner, self._replay, origin)
+
+    def intend(self, kind: Literal["tool", "approval"], name: str, arguments: str) -> str:
+        """Draft an intent. Its id covers its arguments, so different calls never share one."""
+        values = json.loads(arguments)
+        call = json.dumps([kind, name, values], sort_keys=True)
+        self._repeats[call] += 1
+        id = digest(self.scope, call, self._repeats[call])
+        self._intents[id] = ToolIntent(id, self.key, name, values, 0, kind)
+        return id
+
+    async def run(self, behaviour: Behaviour) -> Outcome:
+        """Return an outcome whatever the behaviour does. Only the caller's cancellation raises."""
+        report = Report(self._trace_id, self.scope, self.work)
+        route_hook.set(self._meter.wrap)
+        timeout_ms = self.config.activation_timeout_ms
+        outcome: Outcome
+        try:
+            async with asyncio.timeout(timeout_ms / 1000) as timeout:
+                outcome = await self._draft(behaviour)
+            if "longterm" in vars(self):  # Past the timeout, since a write can't be taken back.
+                outcome = outcome._replace(upserts=await self.longterm._flush())
+        except BaseException as error:
+            if cast("asyncio.Task[Any]", asyncio.current_task()).cancelling():
+                raise
+            late = timeout.expired() or monotonic_ns() - report.started >= timeout_ms * MS
+            outcome = self._failure(error, late)
+        return report.finish(outcome, self._meter.calls, self.state)
+
+    async def _draft(self, behaviour: Behaviour) -> Succeeded:
+        work = self.work
+        self.events = [pickle.loads(event) for event in work.events]
+        self.memory = memory.unpack(work.memory)
+        self.snapshot = work.snapshot and pickle.loads(work.snapshot)
+        ending = await behaviour(self)
+        if self._overspent():  # Even if the function caught the error.
+            raise OverflowError
+        if not isinstance(ending, Complete | Suspend):
+            raise TypeError(
+                f"an activation returns Complete(...) or Suspend(...), not {type(ending).__name__}"
+            )
+        if isinstance(ending, Complete):
+            draft = Succeeded({}, ending.value, None, await self._date_intents(None))
+            reserved = 0
+        else:
+            draft = await self._suspend(ending)
+            reserved = len(cast(Suspension, draft.suspension).snapshot)
+        packed = memory.pack(self.memory, work.memory)
+        packed, over = await memory.fit(
+            packed, work.memory, reserved, behaviour.shrink, self.config
+        )
+        return draft._replace(memory=packed, over_soft_cap=over)
+
+    async def _suspend(self, ending: Suspend) -> Succeeded:
+        ids = list(self._intents if ending.wait_for is None else ending.wait_for)
+        if not ids or not all(id in self._intents for id in ids):
+            raise ValueError("Suspend has to wait for intents that this activation has made")
+        timeout_ms = self._timeout_ms(ending.timeout_ms)
+        intents = await self._date_intents(ending.timeout_ms)
+        suspension = Suspension(
+            self.work.first_turn,
+            self.work.events,
+            memory.pickled("the snapshot", ending.snapshot),
+            awaited=tuple(intent for intent in intents if intent.intent_id in ids),
+            deadline_ms=intents[0].expires_at_ms - timeout_ms * self.config.max_escalations,
+            timeout_ms=timeout_ms,
+            answers={},
+            aliases={},
+        )
+        return Succeeded({}, None, suspension, intents)
+
+    async def _date_intents(self, timeout_ms: int | None) -> tuple[ToolIntent, ...]:
+        """They expire at the last deadline. The time is replayed, so a retry's are identical."""
+        if not self._intents:
+            return ()
+
+        async def ask() -> bytes:
+            return b"%d" % self.config.now_ms()
+
+        now_ms = int(await self._replay.recall(f"when {digest(*self._intents)}", ask))
+        expires = now_ms + self._timeout_ms(timeout_ms) * (1 + self.config.max_escalations)
+        return tuple(replace(each, expires_at_ms=expires) for each in self._intents.values())
+
+    def _timeout_ms(self, given: int | None) -> int:
+        return self.config.suspension_timeout_ms if given is None else given
+
+    def _overspent(self) -> int:
+        """Return the tokens consumed, replayed ones included, if they exceed the limit."""
+        tokens = self.state.ledger.tokens - self.state.prior.tokens if self.state else 0
+        return tokens if self.token_cap is not None and tokens >= self.token_cap else 0
+
+    def _failure(self, error: BaseException, late: bool) -> Failed:
+        config = self.config
+        run = error.run if isinstance(error, RunError) else None
+        if tokens := self._overspent():
+            detail = f"{tokens} tokens against a limit of {config.max_tokens_per_activation}"
+            return Failed(Reason.BUDGET_EXCEEDED, detail, run)
+        if late:
+            detail = f"still busy after {config.activation_timeout_ms} ms"
+            return Failed(Reason.ACTIVATION_TIMEOUT, detail, run)
+        return Failed(Reason.ACTIVATION_ERROR, str(error) if run else describe(error), run)

@@ -1,0 +1,73 @@
+"""The keys of one bundle: each takes its inputs in order, while their activations overlap."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from ..flight import Flight
+from .activation import Activation, Behaviour
+from .config import AgentConfig
+from .machine import Effects, step
+from .state import Input, KeyState, Outcome
+
+MAX_BACKLOG = 10_000
+"""Inputs that may wait behind running activations before the bundle stops taking more."""
+
+
+@dataclass(slots=True, eq=False)
+class Lane:
+    """`place` names the job, the key and the window."""
+
+    place: str
+    key: Any
+    window: Any
+    state: KeyState
+    inbox: deque[Input] = field(default_factory=deque)
+
+
+Moves = Iterator[tuple[Lane, Effects]]
+
+
+class Lanes:
+    def __init__(self, behaviour: Behaviour, config: AgentConfig) -> None:
+        self._behaviour = behaviour
+        self._config = config
+        self._flight: Flight[Lane, Outcome] = Flight()
+        self._backlog = 0
+
+    def offer(self, lane: Lane, input: Input) -> Moves:
+        """Take an input, and commit whatever has ended. Block only when at a limit."""
+        lane.inbox.append(input)
+        self._backlog += 1
+        yield from self._advance(lane)
+        yield from self._land(self._config.concurrency - 1)
+        while self._backlog > MAX_BACKLOG:
+            yield from self._commit(*self._flight.next())
+
+    def finish(self) -> Moves:
+        return self._land(0)
+
+    def cancel(self) -> None:
+        self._flight.cancel()
+
+    def _land(self, leaving: int) -> Moves:
+        for lane, outcome in self._flight.land(leaving):
+            yield from self._commit(lane, outcome)
+
+    def _commit(self, lane: Lane, outcome: Outcome) -> Moves:
+        yield self._apply(lane, outcome)
+        yield from self._advance(lane)
+
+    def _advance(self, lane: Lane) -> Moves:
+        while lane.inbox and not lane.state.running:
+            self._backlog -= 1
+            yield self._apply(lane, lane.inbox.popleft())
+
+    def _apply(self, lane: Lane, input: Input | Outcome) -> tuple[Lane, Effects]:
+        lane.state, effects = step(self._config, lane.key, lane.state, input)
+        if work := lane.state.running:
+            activation = Activation(self._config, lane.place, lane.key, work)
+            self._flight.start(lane, partial(activation.run, self._behaviour))
+        return lane, effects

@@ -1,0 +1,275 @@
+"""The rules of one key, with no I/O and no clock: a state and an input give a state and effects.
+
+    idle ──events──▶ running ──Complete, or a failure──▶ idle
+                      ▲   └──Suspend──▶ suspended ──dropped or wiped──▶ idle
+                      └──all answered, or denied──┘
+
+While an activation is running, the only input is its outcome. So what a key does depends on the
+order of its inputs, and never on how long an activation took.
+"""
+
+import pickle
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ...agent.guardrails import digest
+from ..metrics import Tally
+from .config import AgentConfig
+from .records import ActivationError, Answer, Approval, Reason, ToolIntent, ToolResult, TraceEvent
+from .state import (
+    Answered,
+    EndOfInput,
+    Event,
+    Failed,
+    Input,
+    KeyState,
+    Outcome,
+    Succeeded,
+    Suspension,
+    Tick,
+    Watermark,
+    Work,
+    size_of,
+)
+
+REMEMBERED_IDS = 1000
+
+
+@dataclass(slots=True)
+class Effects:
+    """`timestamp_us` is that of the input that set them off."""
+
+    timestamp_us: int = 0
+    outputs: list[tuple[Any, Any]] = field(default_factory=list)
+    intents: list[ToolIntent] = field(default_factory=list)
+    errors: list[ActivationError] = field(default_factory=list)
+    traces: list[TraceEvent] = field(default_factory=list)
+    tally: Tally = field(default_factory=Tally)
+
+
+def step(
+    config: AgentConfig, key: Any, state: KeyState, input: Input | Outcome
+) -> tuple[KeyState, Effects]:
+    """Apply one input. If the new state is `running`, that work's outcome must be the next."""
+    assert (state.running is not None) == isinstance(input, Outcome)
+    change = _Change(config, key, replace(state), Effects())
+    match input:
+        case Event():
+            change.enqueue(input)
+        case Answered():
+            change.answer(input)
+        case Tick():
+            change.tick(input.now_ms)
+        case Watermark():
+            change.expire(input.timestamp_us)
+        case EndOfInput():
+            change.state.ending = True
+        case Succeeded():
+            change.commit(input)
+        case Failed():
+            change.fail(input)
+    change.go_on()
+    change.effects.timestamp_us = change.state.timestamp_us
+    return change.state, change.effects
+
+
+def next_tick_ms(config: AgentConfig, state: KeyState) -> int | None:
+    """Return when the key next needs a `Tick`. A flush waits out a suspension."""
+    if state.suspension:
+        return state.suspension.deadline_ms
+    return state.buffer[0].arrived_ms + config.wait_ms if state.buffer else None
+
+
+@dataclass(slots=True)
+class _Change:
+    """One step, made on its own copy of the state."""
+
+    config: AgentConfig
+    key: Any
+    state: KeyState
+    effects: Effects
+
+    def enqueue(self, event: Event) -> None:
+        self._touch(event.timestamp_us)
+        if (waiting := len(self.state.buffer)) >= self.config.max_queued_events:
+            detail = f"{waiting} events are already waiting for this key's suspension to end"
+            self._report(Reason.BATCH_BUFFER_OVERFLOW, detail, [event.payload])
+            return
+        self.state.buffer += (event,)
+        self.effects.tally.count("events_buffered", int(self.config.batching))
+
+    def answer(self, input: Answered) -> None:
+        state, answer = self.state, input.answer
+        state.timestamp_us = input.timestamp_us
+        # A timer may fire late, but a deadline is a deadline.
+        while state.suspension and input.arrived_ms >= state.suspension.deadline_ms:
+            self._pass_deadline(state.suspension)
+        suspension = state.suspension
+        if suspension and (id := _awaited_id(suspension, answer)):
+            self._touch(input.timestamp_us)
+            answers = {**suspension.answers, id: replace(answer, intent_id=id)}
+            state.suspension = suspension._replace(answers=answers)
+            if not state.suspension.unanswered():
+                self._resume(state.suspension)
+        elif answer.intent_id in state.unawaited:
+            state.unawaited = tuple(id for id in state.unawaited if id != answer.intent_id)
+            self.effects.tally.count("unawaited_results")
+        else:
+            why = "unknown_intent" if suspension else "no_continuation"
+            why = "deadline_passed" if answer.intent_id in state.overdue else why
+            orphan = ActivationError(self.key, Reason.ORPHANED_RESULT, why, [answer])
+            self.effects.errors.append(orphan)
+            self.effects.tally.count("orphaned_results")
+
+    def tick(self, now_ms: int) -> None:
+        due = next_tick_ms(self.config, self.state)
+        if due is None or now_ms < due:
+            return
+        if self.state.suspension:
+            self._pass_deadline(self.state.suspension)
+        else:
+            self._flush()
+
+    def expire(self, watermark_us: int) -> None:
+        state = self.state
+        if state.expires_us is not None and watermark_us >= state.expires_us:
+            state.timestamp_us = state.expires_us
+            self._abandon(Reason.TTL_WIPED_SUSPENSION, "the key's TTL ran out")
+            for event in state.buffer:
+                self._report(Reason.TTL_WIPED_BATCH, "the key's TTL ran out", [event.payload])
+            # The counters stay, or the key's next activation would repeat the ids of its first.
+            self.state = KeyState(state.turn, state.seq, state.timestamp_us)
+
+    def commit(self, outcome: Succeeded) -> None:
+        state, tally, work = self.state, self.effects.tally, self._finish(outcome)
+        state.seq += 1
+        state.memory, state.suspension = outcome.memory, outcome.suspension
+        awaited = outcome.suspension.awaited if outcome.suspension else ()
+        unawaited = (intent.intent_id for intent in outcome.intents if intent not in awaited)
+        state.unawaited = _recent(*state.unawaited, *unawaited)
+        self._emit(outcome.intents)
+        if outcome.suspension:
+            tally.count("suspensions")
+        else:
+            self.effects.outputs.append((self.key, outcome.output))
+        tally.committed(outcome.cost)
+        tally.sample("memory_bytes", size_of(outcome.memory))
+        tally.count("soft_cap_warnings", int(outcome.over_soft_cap))
+        tally.count("longterm_upserts", outcome.upserts)
+        if work.flush:
+            tally.count(f"batch_flushes_{work.flush}")
+            tally.sample("batch_size", len(work.events))
+
+    def fail(self, outcome: Failed) -> None:
+        work = self._finish(outcome)
+        self.effects.tally.failed(outcome.cost)
+        if outcome.run and outcome.run.error_type:
+            self.effects.tally.count(f"error_{outcome.run.error_type}")
+        trace_id = outcome.traces[0].trace_id if outcome.traces else None
+        for events in [[each] for each in work.events] if work.flush else [list(work.events)]:
+            self._report(outcome.reason, outcome.detail, events, trace_id, outcome.run)
+
+    def go_on(self) -> None:
+        """Start the next activation, if one is due."""
+        state = self.state
+        if state.running:
+            return
+        if state.ending:
+            self._abandon(Reason.TTL_WIPED_SUSPENSION, "the input ended with no answer")
+            state.ending = bool(state.buffer)
+            if state.buffer:
+                self._flush()
+        elif not state.suspension and len(state.buffer) >= self.config.batch_size:
+            self._flush()
+
+    def _flush(self) -> None:
+        state, size = self.state, self.config.batch_size
+        batch, state.buffer = state.buffer[:size], state.buffer[size:]
+        events = tuple(event.payload for event in batch)
+        work = Work(state.turn, state.turn, state.seq, events, state.memory)
+        if self.config.batching:
+            work = work._replace(flush="size" if len(batch) == size else "timer")
+        state.running = work
+
+    def _resume(self, suspension: Suspension) -> None:
+        state = self.state
+        answers = tuple(
+            suspension.answers.get(intent.intent_id) or _denial(intent)
+            for intent in suspension.awaited
+        )
+        work = Work(state.turn, suspension.first_turn, state.seq, suspension.events, state.memory)
+        state.running = work._replace(snapshot=suspension.snapshot, answers=answers)
+        state.suspension = None
+
+    def _finish(self, outcome: Outcome) -> Work:
+        work, self.state.running = self.state.running, None
+        assert work is not None
+        self.state.turn += 1
+        self.effects.traces += outcome.traces
+        return work
+
+    def _pass_deadline(self, suspension: Suspension) -> None:
+        unanswered = suspension.unanswered()
+        if suspension.escalations < self.config.max_escalations:
+            repeats = [_escalation(intent, suspension.escalations) for intent in unanswered]
+            self._emit(repeats)
+            self.state.suspension = suspension._replace(
+                deadline_ms=suspension.deadline_ms + suspension.timeout_ms,
+                escalations=suspension.escalations + 1,
+                aliases={**suspension.aliases, **{r.intent_id: str(r.escalates) for r in repeats}},
+            )
+            return
+        overdue = (intent.intent_id for intent in unanswered)
+        self.state.overdue = _recent(*self.state.overdue, *overdue, *suspension.aliases)
+        if self.config.on_timeout == "deny":
+            self._resume(suspension)
+        else:
+            self._abandon(Reason.HITL_TIMEOUT, "the deadline passed with no answer")
+
+    def _abandon(self, reason: Reason, why: str) -> None:
+        if suspension := self.state.suspension:
+            ids = ", ".join(intent.intent_id for intent in suspension.unanswered())
+            self._report(reason, f"{why} (waiting for {ids})", suspension.events)
+            self.state.suspension = None
+
+    def _touch(self, timestamp_us: int) -> None:
+        state = self.state
+        state.timestamp_us = timestamp_us
+        if self.config.ttl_ms is not None:
+            expires = timestamp_us + self.config.ttl_ms * 1000
+            state.expires_us = max(expires, state.expires_us or expires)
+
+    def _emit(self, intents: Iterable[ToolIntent]) -> None:
+        for intent in intents:
+            self.effects.intents.append(intent)
+            self.effects.tally.count("intents_emitted")
+
+    def _report(self, reason: Reason, detail: str, events: Iterable[bytes], *more: Any) -> None:
+        error = ActivationError(self.key, reason, detail, list(map(pickle.loads, events)), *more)
+        self.effects.errors.append(error)
+        self.effects.tally.error(reason)
+
+
+def _awaited_id(suspension: Suspension, answer: Answer) -> str | None:
+    """A result never stands in for an approval, nor the reverse, and the first answer holds."""
+    id = suspension.aliases.get(answer.intent_id, answer.intent_id)
+    kind = "approval" if isinstance(answer, Approval) else "tool"
+    waiting = [(intent.intent_id, intent.kind) for intent in suspension.unanswered()]
+    return id if (id, kind) in waiting else None
+
+
+def _denial(intent: ToolIntent) -> Answer:
+    if intent.kind == "approval":
+        return Approval(intent.intent_id, False, "Nobody answered in time.", key=intent.key)
+    error = "no result came in time, so the tool may or may not have run"
+    return ToolResult(intent.intent_id, error=error, key=intent.key)
+
+
+def _escalation(intent: ToolIntent, number: int) -> ToolIntent:
+    id = digest(intent.intent_id, number)
+    return replace(intent, intent_id=id, kind="escalation", escalates=intent.intent_id)
+
+
+def _recent(*ids: str) -> tuple[str, ...]:
+    return ids[-REMEMBERED_IDS:]

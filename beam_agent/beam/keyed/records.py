@@ -1,0 +1,146 @@
+"""What goes into and comes out of `RunAgent`. Times are since 1970."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field, fields
+from enum import StrEnum
+from typing import Any, Literal, Self
+
+from pydantic import TypeAdapter, ValidationError
+
+from ... import _json
+from ...agent.run import Run
+from ...agent.signature import explain
+from .keys import key_from_json, key_to_json
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    """A record with a JSON form, for any Beam I/O."""
+
+    def to_json(self) -> str:
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        values["key"] = key_to_json(values["key"])
+        header = {"version": FORMAT_VERSION, "type": type(self).__name__}
+        return _json.dumps(header | values).decode()
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """Raise `ValueError`, naming the cause, for anything but this type's JSON."""
+        return read_record(text, cls)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class ToolIntent(Record):
+    """A request to the outside: to run a `tool`, for an `approval`, or an `escalation`.
+
+    An escalation repeats the overdue intent that it `escalates`, and is answered like that one.
+    """
+
+    intent_id: str
+    key: Any
+    name: str
+    arguments: dict[str, Any]
+    expires_at_ms: int
+    kind: Literal["tool", "approval", "escalation"] = "tool"
+    escalates: str | None = None
+
+
+@dataclass(frozen=True)
+class ToolResult(Record):
+    """The answer to a tool's intent: its `value`, or else an `error` that the model may read."""
+
+    intent_id: str
+    value: Any = None
+    _: KW_ONLY
+    error: str | None = None
+    key: Any = None
+
+    @property
+    def ok(self) -> bool:
+        return self.error is None
+
+
+@dataclass(frozen=True)
+class Approval(Record):
+    """The answer to an approval's intent."""
+
+    intent_id: str
+    approved: bool
+    reason: str = ""
+    _: KW_ONLY
+    key: Any = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.approved, bool):  # Or "no" would approve.
+            raise TypeError(f"approved must be True or False, not {self.approved!r}")
+
+
+Answer = ToolResult | Approval
+
+
+def read_record(text: str | bytes, *kinds: type[Record]) -> Any:
+    """Decode whichever of `kinds` the text holds."""
+    values = _json.loads(text)
+    if not isinstance(values, dict):
+        raise ValueError("a record is a JSON object")
+    if (version := values.get("version")) != FORMAT_VERSION:
+        raise ValueError(f"expected a record of version {FORMAT_VERSION}, not {version!r:.20}")
+    kind = next((each for each in kinds if each.__name__ == values.get("type")), None)
+    if kind is None:
+        raise ValueError(f"its type must be {' or '.join(each.__name__ for each in kinds)}")
+    if "key" not in values:
+        raise ValueError("it has no key")
+    try:
+        record = _adapter(kind).validate_json(text, strict=True)
+    except ValidationError as error:
+        raise ValueError(explain(error)) from None
+    object.__setattr__(record, "key", key_from_json(values["key"]))
+    return record
+
+
+_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
+
+
+class Reason(StrEnum):
+    """Why a record is on `.errors`."""
+
+    ACTIVATION_ERROR = "activation_error"
+    ACTIVATION_TIMEOUT = "activation_timeout"
+    BUDGET_EXCEEDED = "budget_exceeded"
+    HITL_TIMEOUT = "hitl_timeout"
+    ORPHANED_RESULT = "orphaned_result"
+    TTL_WIPED_SUSPENSION = "ttl_wiped_suspension"
+    TTL_WIPED_BATCH = "ttl_wiped_batch"
+    BATCH_BUFFER_OVERFLOW = "batch_buffer_overflow"
+
+
+@dataclass(frozen=True)
+class ActivationError:
+    """Input that came to nothing. It has the `events`, so they can be sent again."""
+
+    key: Any
+    reason: Reason
+    detail: str
+    events: list[Any]
+    trace_id: str | None = None
+    run: Run | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class TraceEvent:
+    """One finished span. It has no content, and no key, which may be personal."""
+
+    name: Literal["activation", "llm_call", "tool_call"]
+    trace_id: str
+    span_id: str
+    parent_span_id: str | None
+    start_ns: int
+    end_ns: int
+    attributes: dict[str, str | int | bool]
+
+    @property
+    def duration_ms(self) -> float:
+        return (self.end_ns - self.start_ns) / 1e6

@@ -1,0 +1,139 @@
+"""What a key keeps between bundles, and the inputs that change it.
+
+`_ms` is processing time, and `_us` is event time. Users' values are held pickled, so that no
+activation can reach into the state, and one that fails leaves no mark on it.
+"""
+
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from ...agent.run import Run
+from ..metrics import Cost
+from .records import Answer, Reason, ToolIntent, TraceEvent
+
+FORMAT_VERSION = 1
+
+
+class Event(NamedTuple):
+    payload: bytes
+    arrived_ms: int
+    timestamp_us: int
+
+
+class Answered(NamedTuple):
+    answer: Answer
+    arrived_ms: int
+    timestamp_us: int
+
+
+class Tick(NamedTuple):
+    """Processing time has reached `now_ms`."""
+
+    now_ms: int
+
+
+class Watermark(NamedTuple):
+    """Event time has reached `timestamp_us`."""
+
+    timestamp_us: int
+
+
+class EndOfInput(NamedTuple):
+    """Nothing more will come for this key and window."""
+
+
+class Work(NamedTuple):
+    """All that an activation starts from. One that resumes has a `snapshot` and `answers`."""
+
+    turn: int
+    first_turn: int
+    seq: int
+    events: tuple[bytes, ...]
+    memory: Mapping[str, bytes]
+    flush: Literal["size", "timer"] | None = None
+    snapshot: bytes | None = None
+    answers: tuple[Answer, ...] = ()
+
+
+class Suspension(NamedTuple):
+    """`aliases` maps each escalation's id to that of the intent that it repeats."""
+
+    first_turn: int
+    events: tuple[bytes, ...]
+    snapshot: bytes
+    awaited: tuple[ToolIntent, ...]
+    deadline_ms: int
+    timeout_ms: int
+    answers: Mapping[str, Answer]
+    aliases: Mapping[str, str]
+    escalations: int = 0
+
+    def unanswered(self) -> list[ToolIntent]:
+        return [intent for intent in self.awaited if intent.intent_id not in self.answers]
+
+
+class Succeeded(NamedTuple):
+    """An activation that is ready to commit, with its `output` or else its `suspension`."""
+
+    memory: Mapping[str, bytes]
+    output: object = None
+    suspension: Suspension | None = None
+    intents: tuple[ToolIntent, ...] = ()
+    over_soft_cap: bool = False
+    upserts: int = 0
+    cost: Cost = Cost()
+    traces: tuple[TraceEvent, ...] = ()
+
+
+class Failed(NamedTuple):
+    reason: Reason
+    detail: str
+    run: Run | None = None
+    cost: Cost = Cost()
+    traces: tuple[TraceEvent, ...] = ()
+
+
+Outcome = Succeeded | Failed
+Input = Event | Answered | Tick | Watermark | EndOfInput
+
+
+@dataclass(slots=True)
+class KeyState:
+    """`turn` counts the activations begun, and `seq` those committed. Both outlast a wipe.
+
+    `unawaited` and `overdue` are the ids of recent intents whose answers nobody waits for, and
+    of those whose deadline has passed. `running` is never stored: a bundle sees its work through.
+    """
+
+    turn: int = 0
+    seq: int = 0
+    timestamp_us: int = 0
+    expires_us: int | None = None
+    memory: Mapping[str, bytes] = field(default_factory=dict)
+    buffer: tuple[Event, ...] = ()
+    suspension: Suspension | None = None
+    unawaited: tuple[str, ...] = ()
+    overdue: tuple[str, ...] = ()
+    running: Work | None = None
+    ending: bool = False
+
+    def to_bytes(self) -> bytes:
+        return bytes([FORMAT_VERSION]) + pickle.dumps(self, protocol=5)
+
+    @staticmethod
+    def from_bytes(stored: bytes | None) -> "KeyState":
+        if not stored:
+            return KeyState()
+        if stored[0] != FORMAT_VERSION:
+            raise ValueError(
+                f"a key's state has format version {stored[0]}, and this release of beam-agent "
+                f"reads version {FORMAT_VERSION}"
+            )
+        state: KeyState = pickle.loads(stored[1:])
+        return state
+
+
+def size_of(memory: Mapping[str, bytes]) -> int:
+    return sum(len(name) + len(value) for name, value in memory.items())

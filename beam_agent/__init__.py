@@ -11,6 +11,7 @@ from .agent.verification import Rejected
 from .events import ErrorType
 from .messages import Message, ToolCall
 from .models.protocol import ModelError, Reply, Request
+from .sessions import Session, SessionMetrics
 from .usage import Usage
 
 __all__ = [
@@ -27,6 +28,8 @@ __all__ = [
     "Reset",
     "Run",
     "RunError",
+    "Session",
+    "SessionMetrics",
     "TextDelta",
     "Tool",
     "ToolCall",

@@ -3,12 +3,15 @@
 import asyncio
 import random
 from time import monotonic_ns
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .._checks import check_count, check_number
 from .._shared import SharedState
 from ..usage import NANO
 from .guardrails import Breach, overspent, to_nano
+
+if TYPE_CHECKING:
+    from ..storage import StoreLike
 
 _POLL_SECONDS = 0.02
 
@@ -70,14 +73,32 @@ def _add(left: Amount, right: Amount, sign: int = 1) -> Amount:
     return Amount(left.tokens + sign * right.tokens, left.cost + sign * right.cost)
 
 
+def _open_account(store: "StoreLike | None", name: str | None) -> Account:
+    if (store is None) != (name is None):
+        raise ValueError("a Budget that processes share needs both a store and a name")
+    if store is None:
+        return _MemoryAccount.create()
+    from ..storage.budgets import StoredAccount  # Loads SQLAlchemy.
+
+    return StoredAccount(store, name)
+
+
 class Budget:
     """A limit on what all the runs that share it may spend together.
 
     Each model call first reserves an estimate, and then settles for what it used. A call that
-    finds the rest of the budget reserved waits to see what is left.
+    finds the rest of the budget reserved waits to see what is left. With a `store`, all budgets
+    of one `name` share their books, in any process.
     """
 
-    def __init__(self, *, max_tokens: int | None = None, max_cost_usd: float | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        max_tokens: int | None = None,
+        max_cost_usd: float | None = None,
+        store: "StoreLike | None" = None,
+        name: str | None = None,
+    ) -> None:
         if max_tokens is None and max_cost_usd is None:
             raise ValueError("a Budget needs max_tokens, max_cost_usd or both")
         if max_tokens is not None:
@@ -86,7 +107,7 @@ class Budget:
             check_number("max_cost_usd", max_cost_usd)
         self.max_tokens = max_tokens
         self.max_cost_usd = max_cost_usd
-        self.account: Account = _MemoryAccount.create()
+        self.account: Account = _open_account(store, name)
 
     async def spent_tokens(self) -> int:
         return (await self.account.spent())[0]

@@ -82,6 +82,7 @@ class PostgreSQL:
         with needs_extra("postgres"):
             import psycopg
 
+        self._read_only = read_only
         self._levels = psycopg.IsolationLevel
         self._timeout_ms = math.ceil(timeout_of(url) * 1000)
         # Without these, a server that vanishes holds a thread for as long as TCP cares to.
@@ -101,7 +102,8 @@ class PostgreSQL:
         event.listen(self.engine, "connect", _limit_lock_waits(self._timeout_ms))
 
     def begin(self, driver: Any, mode: Mode) -> None:
-        reading = driver.read_only = mode == "read"
+        reading = mode == "read"
+        driver.read_only = reading or self._read_only
         levels = self._levels
         driver.isolation_level = levels.REPEATABLE_READ if reading else levels.READ_COMMITTED
         if mode == "unsynced":

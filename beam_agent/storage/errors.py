@@ -1,5 +1,10 @@
 """What a store raises."""
 
+from typing import Any
+
 
 class StoreError(Exception):
-    """The store could not be used, and is as it was. The text holds no password or content."""
+    """The store could not be used. The text holds no password and no stored content."""
+
+    run: Any = None
+    """The finished `Run`, if it was a session's save of it that failed."""

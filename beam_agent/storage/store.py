@@ -3,11 +3,13 @@
 import asyncio
 import os
 from collections.abc import Callable
+from concurrent.futures import Future
 from time import monotonic
 from typing import Any, TypeAlias, TypeVar
 
 from sqlalchemy import Connection, make_url
 
+from .._waking import wake
 from . import urls
 from .backends import Mode
 from .database import close, database
@@ -46,20 +48,39 @@ class Store:
 
     async def read(self, work: Callable[[Connection], _T]) -> _T:
         """`read_sync`, in one of the store's threads."""
-        return await self._in_thread(work, "read")
+        return await asyncio.wrap_future(self._submit(work, "read"))
 
-    async def write(self, work: Callable[[Connection], _T], *, durable: bool = True) -> _T:
-        """`write_sync`, in one of the store's threads. Once begun, it outlasts cancellation."""
-        return await self._in_thread(work, "write" if durable else "unsynced")
+    async def write(
+        self,
+        work: Callable[[Connection], _T],
+        *,
+        durable: bool = True,
+        undo: Callable[[Connection], object] | None = None,
+    ) -> _T:
+        """`write_sync`, in one of the store's threads.
+
+        It goes ahead even if the caller is cancelled. Then `undo` follows it, to give back a
+        lease, say, that nobody will use.
+        """
+        job = self._submit(work, "write" if durable else "unsynced")
+        done = asyncio.get_running_loop().create_future()
+        job.add_done_callback(lambda _: wake(done))
+        try:
+            await done
+        except asyncio.CancelledError:
+            if undo is not None:
+                threads = database(self._url, self._read_only).threads
+                threads.submit(lambda: job.exception() or self.write_sync(undo, durable=durable))
+            raise
+        return job.result()
 
     def close(self) -> None:
         """Close this process's connections. The next transaction opens them again."""
         close(database(self._url, self._read_only))
 
-    def _in_thread(self, work: Callable[[Connection], _T], mode: Mode) -> "asyncio.Future[_T]":
+    def _submit(self, work: Callable[[Connection], _T], mode: Mode) -> "Future[_T]":
         shared = database(self._url, self._read_only)
-        loop = asyncio.get_running_loop()
-        return loop.run_in_executor(shared.threads, shared.transact, work, mode, monotonic())
+        return shared.threads.submit(shared.transact, work, mode, monotonic())
 
     def __eq__(self, other: Any) -> bool:
         return isinstance(other, Store) and vars(other) == vars(self)

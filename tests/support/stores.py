@@ -1,13 +1,21 @@
 """Fresh stores. A test module or conftest imports the fixtures that it uses, `store_url` too."""
 
+import socket
+import sqlite3
+import subprocess
+import sys
+import textwrap
+import threading
 import uuid
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from subprocess import PIPE
 
 import psycopg
 import pytest
-from sqlalchemy import make_url
+from sqlalchemy import make_url, text
 
 from beam_agent.storage import Store
+from tests.support.checks import ROOT
 
 
 @contextmanager
@@ -52,3 +60,101 @@ def store_url(request, tmp_path):
 @pytest.fixture
 def store(store_url):
     return Store(store_url)
+
+
+@contextmanager
+def locked(url, table="beam_agent_sessions"):
+    """Keep all writers from `table`, as another program's long transaction would."""
+    if url.startswith("sqlite"):
+        with closing(sqlite3.connect(make_url(url).database, isolation_level=None)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            yield
+    else:
+        plain = make_url(url).difference_update_query(["timeout"])
+        with psycopg.connect(plain.render_as_string(hide_password=False)) as other:
+            other.execute(f"LOCK TABLE {table} IN EXCLUSIVE MODE")
+            yield
+
+
+def impatient(url):
+    return make_url(url).update_query_dict({"timeout": "0.2"}).render_as_string(False)
+
+
+def sql(url, statement):
+    """Run one statement, and return its rows if it has any."""
+
+    def work(connection):
+        result = connection.execute(text(statement))
+        return [tuple(row) for row in result] if result.returns_rows else None
+
+    return Store(url).write_sync(work)
+
+
+class Relay:
+    """A loopback proxy in front of PostgreSQL, which can go away and come back."""
+
+    def __init__(self, url):
+        self._target = make_url(url)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._sockets = []
+        self.up = True
+        port = self._listener.getsockname()[1]
+        self.url = self._target.set(host="127.0.0.1", port=port).render_as_string(False)
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        self.up = False
+        while self._sockets:
+            _hang_up(self._sockets.pop())
+
+    def close(self):
+        Store(self.url).close()
+        self.cut()
+        _hang_up(self._listener)
+
+    def _accept(self):
+        with suppress(OSError):
+            while client := self._listener.accept()[0]:
+                if not self.up:
+                    client.close()
+                    continue
+                server = socket.create_connection((self._target.host, self._target.port or 5432))
+                self._sockets += client, server
+                for pair in (client, server), (server, client):
+                    threading.Thread(target=_pump, args=pair, daemon=True).start()
+
+
+def _pump(source, sink):
+    with suppress(OSError):
+        while data := source.recv(65536):
+            sink.sendall(data)
+
+
+def _hang_up(connection):
+    with suppress(OSError), connection:
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+@pytest.fixture
+def relay(postgres_url):
+    with postgres_schema(postgres_url) as url, closing(Relay(url)) as relay:
+        yield relay
+
+
+def start_python(code, *args):
+    """Start a program with a pipe each way. Use the result as a context manager."""
+    command = [sys.executable, "-W", "error", "-c", textwrap.dedent(code), *map(str, args)]
+    return subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, cwd=ROOT)
+
+
+def race(count, code, *args):
+    """Run copies of a program, which leave `print(); input()` together. Return their output."""
+    with ExitStack() as stack:
+        racers = [stack.enter_context(start_python(code, *args, n)) for n in range(count)]
+        for racer in racers:
+            racer.stdout.readline()
+        for racer in racers:
+            print(file=racer.stdin, flush=True)
+        outputs = [racer.communicate(timeout=90)[0].strip() for racer in racers]
+    assert [racer.returncode for racer in racers] == [0] * count
+    return outputs

@@ -15,6 +15,7 @@ def upgrade(op: Operations) -> None:
         Column("id", Key, primary_key=True),
         Column("epoch", Text, nullable=False),
         Column("turns", Integer, nullable=False),
+        Column("length", Integer, nullable=False),
         Column("updated_ms", BigInteger, nullable=False),
         Column("holder", Text),
         Column("held_until_ms", BigInteger, nullable=False),

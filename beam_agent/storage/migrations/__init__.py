@@ -59,6 +59,6 @@ def upgrade(connection: Connection) -> None:
 
     scripts = ScriptDirectory(_HERE, version_locations=[_HERE])
     context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
-    for script in reversed(list(scripts.iterate_revisions("head", version_of(connection)))):
+    for script in reversed(list(scripts.iterate_revisions(latest(), version_of(connection)))):
         script.module.upgrade(Operations(context))
-    context.stamp(scripts, "head")
+    context.stamp(scripts, latest())

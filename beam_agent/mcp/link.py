@@ -1,0 +1,166 @@
+"""A connection to an MCP server that any thread and loop can use.
+
+The SDK's client belongs to the task that opened it, so each has a thread and a loop of its own.
+"""
+
+import asyncio
+import atexit
+import threading
+import weakref
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import Context
+from typing import Any, TypeVar
+
+import anyio
+from mcp import Client
+
+from .._fork import after_fork
+from .._shared import SharedState
+
+_T = TypeVar("_T")
+_STOP_SECONDS = 10.0
+
+
+class _Connection:
+    def __init__(self, transport: Callable[[], Any]) -> None:
+        self.client: Client | None = None
+        self.usable = True
+        self._error: BaseException = ConnectionError("the connection was closed")
+        self._loop = asyncio.new_event_loop()
+        self._lock = threading.RLock()
+        self._ended = False
+        self._opened = asyncio.Event()
+        self._retired = asyncio.Event()
+        self._scope: anyio.CancelScope | None = None
+        self._requests: set[asyncio.Task[Any]] = set()
+        self._thread = threading.Thread(
+            target=self._main, args=(transport,), name="beam-agent-mcp", daemon=True
+        )
+        _open.add(self)
+        self._thread.start()
+
+    async def ask(self, request: Callable[[Client], Awaitable[_T]]) -> _T:
+        with self._lock:
+            if self._ended:
+                raise self._error
+            # In an empty context: the SDK's long-lived tasks must not keep a run's variables.
+            answer: Future[_T] = Context().run(
+                asyncio.run_coroutine_threadsafe, self._answer(request), self._loop
+            )
+        return await asyncio.wrap_future(answer)
+
+    def retire(self, *, at_once: bool = False) -> None:
+        """Close, when the requests under way have ended or `at_once`."""
+        self.usable = False
+        with self._lock:
+            if not self._ended and self in _open:
+                self._loop.call_soon_threadsafe(self._wind_up, at_once)
+
+    def join(self) -> None:
+        self._thread.join(_STOP_SECONDS)
+
+    def _wind_up(self, at_once: bool) -> None:
+        self._retired.set()
+        if at_once and self._scope is not None:
+            self._scope.cancel()
+
+    def _main(self, transport: Callable[[], Any]) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._serve(transport))
+        _open.discard(self)
+
+    async def _serve(self, transport: Callable[[], Any]) -> None:
+        try:
+            with anyio.CancelScope() as self._scope:
+                if self.usable:
+                    async with Client(transport(), cache=None) as self.client:
+                        self._opened.set()
+                        await self._retired.wait()
+                        await self._drain()
+        except Exception as error:
+            self._error = error
+        self.client, self.usable = None, False
+        with self._lock:
+            self._ended = True
+        self._opened.set()
+        await self._drain()
+
+    async def _drain(self) -> None:
+        for _ in range(2):  # A request that was just sent takes two turns of the loop to begin.
+            await asyncio.sleep(0)
+        if self._requests:
+            await asyncio.wait(self._requests)
+
+    async def _answer(self, request: Callable[[Client], Awaitable[_T]]) -> _T:
+        task = asyncio.current_task()
+        assert task is not None
+        self._requests.add(task)
+        task.add_done_callback(self._requests.discard)
+        await self._opened.wait()
+        if self.client is None:
+            raise self._error
+        return await request(self.client)
+
+
+class Link(SharedState):
+    """Holds one connection at a time, and closes it when nothing refers to the link any more."""
+
+    _connection: _Connection | None = None
+    _closer: Any = None
+
+    async def ask(
+        self,
+        transport: Callable[[], Any],
+        request: Callable[[Client], Awaitable[_T]],
+        *,
+        repeatable: bool = False,
+    ) -> _T:
+        """Send a request. If an old connection fails a `repeatable` one, a new one gets it."""
+        connection = self._connect(transport)
+        if repeatable and connection.client is not None:
+            with suppress(Exception):
+                return await connection.ask(request)
+            connection.retire()
+            connection = self._connect(transport)
+        return await connection.ask(request)
+
+    def abandon_handshake(self) -> None:
+        if (connection := self._connection) and connection.client is None:
+            connection.retire(at_once=True)
+
+    def close(self) -> None:
+        if (connection := self._connection) and connection in _open:
+            connection.retire(at_once=True)
+            connection.join()
+
+    def _connect(self, transport: Callable[[], Any]) -> _Connection:
+        with self.lock:
+            if self._connection is None or not self._connection.usable:
+                if self._closer is not None:
+                    self._closer.detach()
+                self._connection = _Connection(transport)
+                self._closer = weakref.finalize(self, self._connection.retire)
+            return self._connection
+
+
+_open: set[_Connection] = set()
+_inherited: list[_Connection] = []
+
+
+@atexit.register
+def _close_all() -> None:
+    connections = list(_open)
+    for connection in connections:
+        connection.retire(at_once=True)
+    for connection in connections:
+        connection.join()
+
+
+@after_fork
+def _leave_them_to_the_parent() -> None:
+    for connection in _open:
+        connection.usable, connection._lock = False, threading.RLock()
+    _inherited.extend(_open)
+    _open.clear()

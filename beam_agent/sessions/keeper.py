@@ -1,0 +1,77 @@
+"""Keeping a conversation in memory, and having its runs take turns."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from weakref import WeakSet
+
+from .._fork import after_fork
+from .._waking import wake
+from ..agent.run import Run
+from ..messages import Message
+from .conversation import Conversation
+
+
+class Turnstile:
+    """A first-come, first-served lock for tasks, whichever threads and loops they are on."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._queue: deque[asyncio.Future[None]] = deque()
+
+    @asynccontextmanager
+    async def admit(self) -> AsyncIterator[None]:
+        ticket = asyncio.get_running_loop().create_future()
+        with self._lock:
+            self._queue.append(ticket)
+            must_wait = len(self._queue) > 1
+        try:
+            if must_wait:
+                await ticket
+            yield
+        finally:
+            self._leave(ticket)
+
+    def _leave(self, ticket: "asyncio.Future[None]") -> None:
+        with self._lock, suppress(ValueError):  # Its loop closed, so it was passed over.
+            was_first = self._queue.index(ticket) == 0
+            self._queue.remove(ticket)
+            while was_first and self._queue and not wake(self._queue[0]):
+                self._queue.popleft()
+
+
+class Keeper:
+    """Holds a conversation, which only `commit` changes, and only inside a `turn`."""
+
+    def __init__(self) -> None:
+        self.conversation = Conversation()
+        self.turnstile = Turnstile()
+        _keepers.add(self)
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[Conversation]:
+        async with self.turnstile.admit():
+            yield self.conversation
+
+    async def mark_resuming(self) -> None:
+        """Make sure that nobody resumes the suspended run again, whatever becomes of this turn."""
+        self.conversation = replace(self.conversation, resuming=True)
+
+    async def commit(self, before: Conversation, run: Run, added: list[Message]) -> None:
+        self.conversation = before.after(run, added)
+
+    async def delete(self) -> None:
+        async with self.turnstile.admit():
+            self.conversation = Conversation()
+
+
+_keepers: "WeakSet[Keeper]" = WeakSet()
+
+
+@after_fork
+def _forget_the_parents_turns() -> None:
+    for keeper in _keepers:
+        keeper.turnstile = Turnstile()

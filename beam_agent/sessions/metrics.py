@@ -1,0 +1,85 @@
+"""A session's running totals."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from ..agent.run import Run
+from ..agent.trace import ModelStep
+from ..usage import NANO, add_details, add_known
+
+
+@dataclass(slots=True)
+class SessionMetrics:
+    """Totals that support `+` and `sum()`. Tokens and cost include child runs.
+
+    The counts add up what is known; `complete` is false if any call's usage was not. `time` is
+    the seconds that the model took over its replies.
+    """
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    total_tokens: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    audio_tokens: int = 0
+    input_audio_tokens: int = 0
+    output_audio_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    prompt_tokens_details: dict[str, Any] = field(default_factory=dict)
+    completion_tokens_details: dict[str, Any] = field(default_factory=dict)
+    additional_metrics: dict[str, Any] = field(default_factory=dict)
+    time: float = 0.0
+    time_to_first_token: float | None = None
+    cost_nano_usd: int | None = None
+    complete: bool = True
+
+    def __post_init__(self) -> None:
+        self.total_tokens = self.total_tokens or self.input_tokens + self.output_tokens
+
+    @property
+    def cost_usd(self) -> float | None:
+        return None if self.cost_nano_usd is None else self.cost_nano_usd / NANO
+
+    @staticmethod
+    def of(run: Run) -> "SessionMetrics":
+        """Return what one run adds to its session."""
+        usage = run.usage
+        details = add_details({}, usage.details)
+        replies = [step for step in run.trace if isinstance(step, ModelStep) and step.message]
+        waits = (step.time_to_first_token_ms for step in replies)
+        return SessionMetrics(
+            **{name: getattr(usage, _SOURCES.get(name, name)) or 0 for name in _COUNTS},
+            prompt_tokens_details=details.pop("prompt_tokens_details", None) or {},
+            completion_tokens_details=details.pop("completion_tokens_details", None) or {},
+            additional_metrics=details,
+            time=sum(step.duration_ms for step in replies) / 1000,
+            time_to_first_token=next((ms / 1000 for ms in waits if ms is not None), None),
+            cost_nano_usd=usage.cost_nano_usd,
+            complete=usage.complete,
+        )
+
+    def __add__(self, other: "SessionMetrics") -> "SessionMetrics":
+        if not isinstance(other, SessionMetrics):
+            return NotImplemented
+        sums = {name: getattr(self, name) + getattr(other, name) for name in (*_COUNTS, "time")}
+        for name in _DETAILS:  # From an empty start, so that the sum shares no nested dict.
+            sums[name] = add_details(add_details({}, getattr(self, name)), getattr(other, name))
+        first = self if self.time_to_first_token is not None else other
+        cost = add_known(self.cost_nano_usd, other.cost_nano_usd)
+        unpriced = any(each.total_tokens and each.cost_nano_usd is None for each in (self, other))
+        return SessionMetrics(
+            **sums,
+            time_to_first_token=first.time_to_first_token,
+            cost_nano_usd=cost,
+            complete=self.complete and other.complete and (cost is None or not unpriced),
+        )
+
+    def __radd__(self, zero: int) -> "SessionMetrics":
+        return SessionMetrics() + self if zero == 0 else NotImplemented
+
+
+_COUNTS = [each.name for each in fields(SessionMetrics) if each.name.endswith("_tokens")]
+_DETAILS = ("prompt_tokens_details", "completion_tokens_details", "additional_metrics")
+_SOURCES = {"prompt_tokens": "input_tokens", "completion_tokens": "output_tokens"}

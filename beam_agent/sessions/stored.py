@@ -1,0 +1,153 @@
+"""Keeping a conversation in a store, where a lease makes processes take turns."""
+
+import asyncio
+import random
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import lru_cache, partial
+from weakref import WeakValueDictionary
+
+from sqlalchemy import Connection
+
+from ..agent.run import Run
+from ..messages import Message
+from ..storage import Store, StoreError, sessions
+from .conversation import Conversation
+from .keeper import Keeper
+from .metrics import SessionMetrics
+from .records import catch_up, decode_metrics, encode
+
+LEASE_SECONDS = 10.0
+"""How long a dead process keeps others from its session. A live one renews in good time."""
+
+_in_use: "WeakValueDictionary[tuple[Store, str], StoredKeeper]" = WeakValueDictionary()
+
+
+@lru_cache(maxsize=128)
+def keeper_of(store: Store, id: str) -> "StoredKeeper":
+    """Return the process's one keeper. Recent ones stay, so that reopening reads only the news."""
+    return _in_use.setdefault((store, id), StoredKeeper(store, id))
+
+
+class StoredKeeper(Keeper):
+    _lease: sessions.Lease
+    _saving: bool
+    _stuck: sessions.Lease | None = None
+
+    def __init__(self, store: Store, id: str) -> None:
+        super().__init__()
+        self._store = store
+        self._id = id
+
+    async def refresh(self) -> None:
+        known = self.conversation
+        found = await self._store.read(lambda db: catch_up(db, known, sessions.head(db, self._id)))
+        if self.conversation is known:
+            self.conversation = found
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[Conversation]:
+        async with self.turnstile.admit():
+            lease = self._lease = sessions.Lease(self._id, LEASE_SECONDS, self._stuck)
+            self._saving = False
+            before = self.conversation = await self._take(lease)
+            renewal = _Renewal(self._store, lease)
+            try:
+                yield before
+            except (Exception, asyncio.CancelledError) as error:
+                # A save outlasts cancellation, and needs the lease until it lands.
+                if not (self._saving and isinstance(error, asyncio.CancelledError)):
+                    try:
+                        await self._store.write(lease.release, durable=False)
+                    except StoreError:
+                        self._stuck = lease
+                raise
+            finally:
+                renewal.stop()
+
+    async def mark_resuming(self) -> None:
+        await self._store.write(self._lease.mark_resuming)
+        await super().mark_resuming()
+
+    async def commit(self, before: Conversation, run: Run, added: list[Message]) -> None:
+        after = before.after(run, added)
+        try:
+            write = partial(self._lease.commit, *encode(after, run, added))
+            self._saving = True
+            await self._store.write(write)
+        except StoreError as error:
+            error.run = run
+            raise
+        self.conversation = after
+
+    async def delete(self) -> None:
+        async with self.turnstile.admit():
+            await self._store.write(partial(sessions.delete, self._id))
+            self.conversation = Conversation()
+
+    async def _take(self, lease: sessions.Lease) -> Conversation:
+        def take(connection: Connection) -> Conversation | None:
+            head = lease.take(connection)
+            return None if head is None else catch_up(connection, self.conversation, head)
+
+        pause = 0.002
+        while not (found := await self._store.write(take, durable=False, undo=lease.release)):
+            await asyncio.sleep(random.uniform(0, pause := min(2 * pause, 0.1)))
+        return found
+
+
+class _Renewal:
+    """Keeps a lease. It starts as a timer, which costs less than a task and seldom fires."""
+
+    _pending: asyncio.TimerHandle | asyncio.Task[None]
+
+    def __init__(self, store: Store, lease: sessions.Lease) -> None:
+        async def renew() -> None:
+            while True:
+                with suppress(StoreError):
+                    await store.write(lease.renew, durable=False)
+                await asyncio.sleep(LEASE_SECONDS / 4)
+
+        def begin() -> None:
+            self._pending = asyncio.create_task(renew())
+
+        self._pending = asyncio.get_running_loop().call_later(LEASE_SECONDS / 4, begin)
+
+    def stop(self) -> None:
+        self._pending.cancel()
+
+
+@dataclass(frozen=True, slots=True)
+class SessionInfo:
+    """A stored session, without its messages."""
+
+    id: str
+    turns: int
+    updated: datetime
+    suspended: bool
+    metrics: SessionMetrics
+    _store: Store = field(repr=False)
+
+    async def delete(self) -> None:
+        await keeper_of(self._store, self.id).delete()
+
+
+async def list_sessions(
+    store: Store, prefix: str, after: str, limit: int | None
+) -> list[SessionInfo]:
+    def describe(connection: Connection) -> list[SessionInfo]:
+        return [
+            SessionInfo(
+                row.id,
+                row.turns,
+                datetime.fromtimestamp(row.updated_ms / 1000, UTC),
+                row.waiting,
+                decode_metrics(row.metrics),
+                store,
+            )
+            for row in sessions.listing(connection, prefix, after, limit)
+        ]
+
+    return await store.read(describe)

@@ -1,0 +1,131 @@
+"""Sessions' rows: a head that one holder at a time may move, and turns that are only appended."""
+
+from collections.abc import Sequence
+from typing import Any
+from uuid import uuid4
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Connection,
+    Integer,
+    LargeBinary,
+    Table,
+    Text,
+    bindparam,
+    func,
+    select,
+)
+
+from .errors import StoreError
+from .schema import Key, metadata, now_ms, upsert
+
+heads = Table(
+    "beam_agent_sessions",
+    metadata,
+    Column("id", Key, primary_key=True),
+    Column("epoch", Text, nullable=False),  # Tells a session from a deleted one with its id.
+    Column("turns", Integer, nullable=False),
+    Column("length", Integer, nullable=False),
+    Column("updated_ms", BigInteger, nullable=False),
+    Column("holder", Text),
+    Column("held_until_ms", BigInteger, nullable=False),
+    Column("resuming", Boolean, nullable=False),
+    Column("metrics", LargeBinary),
+    Column("suspended", LargeBinary),
+)
+turns = Table(
+    "beam_agent_turns",
+    metadata,
+    Column("session_id", Key, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("messages", LargeBinary, nullable=False),
+    Column("context", LargeBinary),  # What the model sees after this turn, if it compressed.
+)
+
+_this = heads.c.id == bindparam("key")
+_held = (_this, heads.c.holder == bindparam("token"))
+_until = now_ms() + bindparam("lease_ms", type_=BigInteger)
+_HEAD = heads.select().where(_this)
+_TAKE = (
+    heads.update()
+    .where(_this, (heads.c.held_until_ms < now_ms()) | (heads.c.holder == bindparam("old")))
+    .values(holder=bindparam("token"), held_until_ms=_until)
+    .returning(heads)
+)
+_RENEW = heads.update().where(*_held).values(held_until_ms=_until)
+_RESUME = heads.update().where(*_held).values(resuming=True)
+_RELEASE = heads.update().where(*_held).values(holder=None, held_until_ms=0)
+_ADVANCE = _RELEASE.values(resuming=False, updated_ms=now_ms())
+_APPEND = turns.insert()
+_SINCE = (
+    select(turns.c.messages, turns.c.context)
+    .where(turns.c.session_id == bindparam("key"), turns.c.number > bindparam("seen"))
+    .order_by(turns.c.number)
+)
+
+
+def head(connection: Connection, id: str) -> Any:
+    return connection.execute(_HEAD, {"key": id}).first()
+
+
+def turns_since(connection: Connection, id: str, seen: int) -> Sequence[Any]:
+    return connection.execute(_SINCE, {"key": id, "seen": seen}).all()
+
+
+class Lease:
+    """The right to take a session's next turn. It lapses unless it is renewed.
+
+    It takes over at once from the lease that it `replaces`, which could not be released.
+    """
+
+    def __init__(self, id: str, seconds: float, replaces: "Lease | None" = None) -> None:
+        self._id = id
+        self._token: str = uuid4().hex
+        self._mine = {"key": id, "token": self._token}
+        self._timed = {**self._mine, "lease_ms": round(seconds * 1000)}
+        self._taking = {**self._timed, "old": replaces._token if replaces else ""}
+
+    def take(self, connection: Connection) -> Any:
+        """Return the session's head, or None while another holds it."""
+        if taken := connection.execute(_TAKE, self._taking).first():
+            return taken
+        zeros = dict.fromkeys(("turns", "length", "updated_ms", "held_until_ms"), 0)
+        new = upsert(connection, heads).values(id=self._id, epoch=uuid4().hex, resuming=False)
+        connection.execute(new.values(zeros).on_conflict_do_nothing())
+        return connection.execute(_TAKE, self._taking).first()
+
+    def renew(self, connection: Connection) -> None:
+        connection.execute(_RENEW, self._timed)
+
+    def release(self, connection: Connection) -> None:
+        connection.execute(heads.delete().where(*_held, heads.c.turns == 0), self._mine)
+        connection.execute(_RELEASE, self._mine)
+
+    def mark_resuming(self, connection: Connection) -> None:
+        _check_held(connection.execute(_RESUME, self._mine).rowcount)
+
+    def commit(self, head: dict[str, Any], turn: dict[str, Any], connection: Connection) -> None:
+        """Append a turn, move the head to it, and release."""
+        _check_held(connection.execute(_ADVANCE, {**self._mine, **head}).rowcount)
+        connection.execute(_APPEND, {"session_id": self._id, "number": head["turns"], **turn})
+
+
+def _check_held(rows: int) -> None:
+    if not rows:
+        raise StoreError("the session was deleted, or taken over while this process was stalled")
+
+
+def delete(id: str, connection: Connection) -> None:
+    connection.execute(heads.delete().where(heads.c.id == id))
+    connection.execute(turns.delete().where(turns.c.session_id == id))
+
+
+def listing(connection: Connection, prefix: str, after: str, limit: int | None) -> Sequence[Any]:
+    waiting = heads.c.suspended.is_not(None) & ~heads.c.resuming
+    query = select(*heads.c["id", "turns", "updated_ms", "metrics"], waiting.label("waiting"))
+    # Not LIKE, which ignores case on SQLite alone.
+    matches = heads.c.id >= prefix, func.substr(heads.c.id, 1, len(prefix)) == prefix
+    query = query.where(*matches, heads.c.id > after, heads.c.turns > 0)
+    return connection.execute(query.order_by(heads.c.id).limit(limit)).all()

@@ -1,0 +1,230 @@
+"""One suite for sessions in memory, on SQLite and on PostgreSQL."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from beam_agent import Agent, Guardrails, Reply, Session, SessionMetrics, TextDelta, Usage, tool
+from beam_agent.models import Prices
+from beam_agent.sessions import SessionStateError, stored
+from beam_agent.storage import Store
+from beam_agent.telemetry import unique_id
+from beam_agent.testing import FunctionModel, ScriptedModel, call
+from tests.support.checks import add, assert_valid_transcript
+from tests.support.stores import closing_store, postgres_schema
+
+
+@pytest.fixture(scope="module", params=["memory", "sqlite", "postgresql"])
+def place(request, tmp_path_factory):
+    if request.param == "memory":
+        yield None
+    elif request.param == "sqlite":
+        with closing_store(tmp_path_factory.mktemp("sessions") / "store.db") as path:
+            yield path
+    else:
+        with postgres_schema(request.getfixturevalue("postgres_url")) as url, closing_store(url):
+            yield url
+
+
+@pytest.fixture
+def begin(place):
+    return lambda model, **options: Session.open(Agent(model, **options), unique_id(), store=place)
+
+
+@pytest.fixture
+def reload(place):
+    """Read a session as another process would, with nothing remembered."""
+
+    async def reload(session):
+        if place is None:
+            return session
+        keeper = stored.StoredKeeper(Store(place), session.id)
+        await keeper.refresh()
+        return Session(session.agent, session.id, keeper)
+
+    return reload
+
+
+def obey(request):
+    last = request.messages[-1]
+    if last.role == "tool" or last.content == "chat":
+        return f"seen {len(request.messages)}"
+    return RuntimeError("down") if last.content == "fail" else call(last.content, a=1, b=2)
+
+
+OBEDIENT = FunctionModel(obey, usage=Usage(10, 5))
+TOOLS = [add, tool(add, name="ask", needs_approval=True)]
+
+
+async def test_a_run_sees_the_earlier_ones_and_counts_only_itself(begin, reload):
+    session = await begin(ScriptedModel(["a", "b"], prices=Prices(1.0, 2.0)))
+    first, second = await session.run("1"), await (session := await reload(session)).run("2")
+    assert [m.content for m in session.agent.model.requests[1].messages] == ["1", "a", "2"]
+    assert second.metrics["total_tokens"] == [15]
+    session = await reload(session)
+    assert [m.content for m in session.messages] == ["1", "a", "2", "b"]
+    assert (session.metrics.total_tokens, session.metrics.cost_usd) == (30, 0.00004)
+    assert session.metrics.time == pytest.approx(
+        sum(first.metrics["time"] + second.metrics["time"])
+    )
+
+
+async def test_a_failed_run_is_kept_with_its_metrics(begin, reload):
+    session = await begin(OBEDIENT, guardrails=Guardrails(max_tool_calls=0), tools=TOOLS)
+    run = await session.run("add")
+    session = await reload(session)
+    assert run.error_type == "max_tool_calls_reached"
+    assert (session.messages, session.metrics.total_tokens) == (run.messages, 15)
+    assert (await session.run("chat")).ok
+
+
+async def test_child_runs_count_once_and_unknown_usage_shows(begin, reload):
+    child = Agent(ScriptedModel("done", usage=Usage(100, 1)), name="child")
+    parent = ScriptedModel([call("child", goal="x"), "ok", Reply("?", usage=Usage())])
+    session = await begin(parent, tools=[child.as_tool()])
+    await session.run("go")
+    assert (session.metrics.total_tokens, session.metrics.complete) == (131, True)
+    await session.run("again")
+    metrics = (await reload(session)).metrics
+    assert (metrics.total_tokens, metrics.complete) == (131, False)
+
+
+async def test_any_text_and_provider_data_survive(begin, reload):
+    signed = {"anthropic": [{"signature": "abc", "thinking": "\0"}]}
+    session = await begin(ScriptedModel([Reply("\0 안녕 ';--", provider_data=signed)]))
+    run = await session.run("\udc80 \0")
+    assert (await reload(session)).messages == run.messages
+    assert run.messages[1].provider_data == signed
+
+
+async def test_changing_what_was_handed_out_changes_no_session(begin):
+    session = await begin(OBEDIENT)
+    run = await session.run("chat")
+    for each in run.new_messages, run.history, session.messages, session.context:
+        each.clear()
+    session.metrics.total_tokens = 0
+    assert (len(session.messages), len(session.context), session.metrics.total_tokens) == (2, 2, 15)
+
+
+async def test_runs_take_turns_in_order(begin):
+    session = await begin(OBEDIENT)
+    runs = await asyncio.gather(*(session.run("chat") for _ in range(20)))
+    assert [run.answer for run in runs] == [f"seen {n}" for n in range(1, 40, 2)]
+    assert session.metrics.total_tokens == 300
+
+
+def test_threads_and_loops_take_turns(place):
+    session = Session.open_sync(Agent(OBEDIENT), unique_id(), store=place)
+    ways = [session.run_sync, lambda goal: asyncio.run(session.run(goal))] * 10
+    with ThreadPoolExecutor(4) as pool:
+        answers = set(pool.map(lambda way: way("chat").answer, ways))
+    assert answers == {f"seen {n}" for n in range(1, 40, 2)}
+
+
+async def test_compression_carries_over_and_the_transcript_stays_whole(begin, reload):
+    session = await begin(OBEDIENT, tools=TOOLS, guardrails=Guardrails(max_context_messages=20))
+    runs = [await (session := await reload(session)).run("add") for _ in range(30)]
+    assert max(len(run.history) for run in runs) <= 21
+    assert sum(run.compressed is not None for run in runs) < 15
+    assert (await reload(session)).context == runs[-1].context
+    assert session.messages == [message for run in runs for message in run.new_messages]
+    assert_valid_transcript(session.messages)
+
+
+async def test_a_cancelled_run_keeps_what_it_did_and_a_waiting_one_leaves_no_trace(begin, reload):
+    started = asyncio.Event()
+
+    async def hang(a: int, b: int):
+        started.set()
+        await asyncio.Event().wait()
+
+    session = await begin(OBEDIENT, tools=[hang])
+    tasks = [asyncio.create_task(session.run(goal)) for goal in ("hang", "never", "chat")]
+    await started.wait()
+    tasks[1].cancel(), tasks[0].cancel()
+    assert (await tasks[2]).answer == "seen 4"
+    assert tasks[0].cancelled() and tasks[1].cancelled()
+    session = await reload(session)
+    assert "cancelled" in session.messages[2].content and session.metrics.total_tokens == 30
+    assert_valid_transcript(session.messages)
+
+
+async def test_cancellation_at_any_moment_frees_the_session(begin, reload, monkeypatch):
+    monkeypatch.setattr(stored, "LEASE_SECONDS", 600)
+    session = await begin(OBEDIENT, tools=TOOLS)
+    for step in range(30):
+        task = asyncio.create_task(session.run("add"))
+        await asyncio.sleep(step * 0.0002)
+        task.cancel()
+        async with asyncio.timeout(20):
+            assert (await session.run("chat")).ok
+    assert (await reload(session)).messages == session.messages
+
+
+async def test_a_stream_is_saved_before_its_run_is_yielded(begin, reload):
+    session = await begin(OBEDIENT)
+    async with aclosing(session.stream("chat")) as stream:
+        first, *_, run = [item async for item in stream]
+    assert first == TextDelta("seen 1")
+    assert (await reload(session)).messages == run.messages
+
+
+async def test_a_suspended_session_takes_answers_once_and_no_goal(begin, reload):
+    paid = []
+    pay = tool(lambda a, b: paid.append(a), name="pay", needs_approval=True)
+    session = await begin(OBEDIENT, tools=[pay])
+    (pending,) = (await session.run("pay")).pending
+    session, twin = await reload(session), await reload(session)
+    assert session.pending == (pending,)
+    with pytest.raises(SessionStateError, match="suspended"):
+        await session.run("chat")
+    with pytest.raises(ValueError, match="isn't waiting for a call 'other'"):
+        await session.resume({"other": True})
+    both = [each.resume({pending.id: True}) for each in (session, twin)]
+    outcomes = await asyncio.gather(*both, return_exceptions=True)
+    assert sorted(type(each).__name__ for each in outcomes) == ["Run", "SessionStateError"]
+    session = await reload(session)
+    assert (paid, session.pending, session.metrics.total_tokens) == ([1], (), 30)
+    assert_valid_transcript(session.messages)
+
+
+async def test_a_deleted_session_starts_afresh(begin, reload):
+    session = await begin(OBEDIENT)
+    await session.run("chat")
+    twin = await reload(session)
+    await session.delete()
+    assert (session.messages, session.metrics) == ([], SessionMetrics())
+    assert (await session.run("chat")).answer == "seen 1"
+    assert (await twin.run("chat")).answer == "seen 3" and twin.metrics.total_tokens == 30
+
+
+async def test_misuse_raises_and_frees_the_session(begin):
+    session = await begin(OBEDIENT)
+    with pytest.raises(TypeError, match="a goal is a string"):
+        await session.run(7)
+    with pytest.raises(TypeError, match="id must be a string"):
+        await Session.open(session.agent, 7)
+    assert (await session.run("chat")).answer == "seen 1"
+
+
+@settings(max_examples=12)
+@given(
+    st.lists(st.tuples(st.sampled_from(["chat", "add", "ask", "fail"]), st.booleans()), min_size=4)
+)
+async def test_a_session_is_the_sum_of_its_runs(begin, reload, steps):
+    session = await begin(OBEDIENT, tools=TOOLS, guardrails=Guardrails(max_context_messages=8))
+    runs = []
+    for goal, flag in steps:
+        runs.append(await (session := await reload(session) if flag else session).run(goal))
+        if runs[-1].pending:
+            session = await reload(session)
+            runs.append(await session.resume({session.pending[0].id: flag}))
+    session = await reload(session)
+    assert session.messages == [message for run in runs for message in run.new_messages]
+    assert session.metrics == sum(map(SessionMetrics.of, runs))
+    assert session.context == runs[-1].context
+    assert_valid_transcript(session.messages)

@@ -1,0 +1,157 @@
+"""What only a stored session can do, and suffer."""
+
+import asyncio
+from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from beam_agent import Agent, Session, Usage, tool
+from beam_agent.sessions import SessionStateError, stored
+from beam_agent.storage import StoreError
+from beam_agent.testing import FunctionModel, ScriptedModel, call
+from tests.support.checks import MARKER, add, assert_valid_transcript, python
+from tests.support.stores import closing_store, impatient, locked, race, sql, start_python
+
+PRELUDE = """
+        import os, sys
+        from beam_agent import Agent, Session, Usage, tool
+        from beam_agent.sessions import stored
+        from beam_agent.testing import FunctionModel, ScriptedModel, call
+        counter = Agent(FunctionModel(lambda r: str(len(r.messages)), usage=Usage(10, 5)))
+"""
+
+
+def agent_doing(action=lambda: None):
+    return Agent(FunctionModel(lambda _: (action(), "ok")[1], usage=Usage(10, 5)))
+
+
+async def test_sessions_are_listed_by_prefix_and_page_and_deleted(store):
+    for id in "b", "a_1", "aB", "A_2", "a_3":
+        await (await Session.open(agent_doing(), id, store=store)).run(MARKER)
+    await Session.open(agent_doing(), "never ran", store=store)
+    asking = Agent(ScriptedModel([call("add", a=1, b=2)]), tools=[tool(add, side_effect=True)])
+    await (await Session.open(asking, "b", store=store)).run("go")
+
+    async def ids(**options):
+        return [info.id for info in await Session.list(store, **options)]
+
+    assert await ids() == ["A_2", "aB", "a_1", "a_3", "b"]
+    assert await ids(prefix="a_") == ["a_1", "a_3"]
+    assert await ids(after="aB", limit=1) == ["a_1"]
+    *others, b = await Session.list(store)
+    assert (b.turns, b.suspended, b.metrics.total_tokens) == (2, True, 30)
+    assert abs(datetime.now(UTC) - b.updated) < timedelta(minutes=5)
+    for info in others:
+        await info.delete()
+    assert await ids() == ["b"]
+    assert sql(store, "SELECT DISTINCT session_id FROM beam_agent_turns") == [("b",)]
+
+
+@pytest.mark.parametrize("id", ["a\0b", "\udc80", "x" * 2000])
+async def test_an_id_that_a_database_would_refuse(id):
+    with pytest.raises(ValueError, match="id must be"):
+        await Session.open(agent_doing(), id, store="unused.db")
+
+
+async def test_processes_take_turns_and_lose_none(store_url):
+    code = f"""{PRELUDE}
+        session = Session.open_sync(counter, "s", store=sys.argv[1])
+        print(flush=True); input()
+        for n in range(25):
+            session.run_sync(f"{{sys.argv[2]}}-{{n}}")
+    """
+    race(2, code, store_url)
+    session = await Session.open(agent_doing(), "s", store=store_url)
+    said = [message.content for message in session.messages]
+    assert set(said[::2]) == {f"{who}-{n}" for who in range(2) for n in range(25)}
+    assert said[1::2] == [str(n) for n in range(1, 100, 2)]
+    assert session.metrics.total_tokens == 750
+
+
+async def test_a_killed_process_loses_no_turn_that_it_acknowledged(store_url):
+    code = f"""{PRELUDE}
+        stored.LEASE_SECONDS = 0.3
+        session = Session.open_sync(counter, "s", store=sys.argv[1])
+        while True:
+            print(session.run_sync("x" * 50_000).ok, flush=True)
+    """
+    with start_python(code, store_url) as writer:
+        acknowledged = [writer.stdout.readline() for _ in range(20)]
+        writer.kill()
+        acknowledged += writer.stdout.readlines()
+    session = await Session.open(agent_doing(), "s", store=store_url)
+    assert (await session.run("after")).ok
+    turns = len(session.messages) // 2 - 1
+    assert turns - len(acknowledged) in (0, 1)
+    assert session.metrics.total_tokens == 15 * (turns + 1)
+
+
+async def test_a_process_that_dies_while_resuming_runs_no_tool_twice(store_url):
+    code = f"""{PRELUDE}
+        stored.LEASE_SECONDS = 0.3
+        pay = tool(lambda: os._exit(9), name="pay", needs_approval=True)
+        agent = Agent(ScriptedModel([call("pay")]), tools=[pay])
+        session = Session.open_sync(agent, "s", store=sys.argv[1])
+        answers = {{session.run_sync("pay").pending[0].id: True}}
+        __import__("asyncio").run(session.resume(answers))
+    """
+    assert python(code, store_url).returncode == 9
+    session = await Session.open(agent_doing(), "s", store=store_url)
+    assert session.pending == ()
+    with pytest.raises(SessionStateError, match="resumed already"):
+        await session.resume({session.messages[1].tool_calls[0].id: True})
+    assert (await session.run("did it work?")).ok
+    assert "may or may not" in session.messages[2].content
+    assert_valid_transcript(session.messages)
+
+
+async def test_a_long_run_renews_its_lease(sqlite_url, monkeypatch):
+    monkeypatch.setattr(stored, "LEASE_SECONDS", 0.1)
+    leases = set()
+
+    async def outlast_three_leases(request):
+        while len(leases) < 3:
+            leases.update(sql(sqlite_url, "SELECT holder, held_until_ms FROM beam_agent_sessions"))
+            await asyncio.sleep(0.01)
+        return "ok"
+
+    session = await Session.open(Agent(FunctionModel(outlast_three_leases)), "s", store=sqlite_url)
+    assert (await session.run("go")).ok
+    assert len({holder for holder, _ in leases}) == 1
+
+
+async def test_a_stalled_process_overwrites_nothing(store):
+    usurp = agent_doing(lambda: sql(store, "UPDATE beam_agent_sessions SET holder = 'other'"))
+    with pytest.raises(StoreError, match="taken over") as caught:
+        await (await Session.open(usurp, "s", store=store)).run("go")
+    assert caught.value.run.ok and sql(store, "SELECT * FROM beam_agent_turns") == []
+
+
+async def test_a_run_whose_save_fails_reaches_the_caller(store_url):
+    with closing_store(impatient(store_url)) as url:
+        await (await Session.open(agent_doing(), "s", store=url)).run("first")
+        with ExitStack() as locks:
+            agent = agent_doing(lambda: locks.enter_context(locked(url)))
+            session = await Session.open(agent, "s", store=url)
+            with pytest.raises(StoreError, match="locked") as caught:
+                await session.run("second")
+            assert caught.value.run.answer == "ok"
+            with pytest.raises(StoreError, match="locked") as caught:
+                await session.run("third")
+            assert caught.value.run is None
+        session = await Session.open(agent_doing(), "s", store=url)
+        assert (len(session.messages), session.metrics.total_tokens) == (2, 15)
+        async with asyncio.timeout(5):  # Well within the lease that it couldn't give back.
+            assert (await session.run("fourth")).ok
+
+
+async def test_a_corrupt_record_is_named_but_not_quoted_and_can_be_deleted(sqlite_url):
+    await (await Session.open(agent_doing(), "s", store=sqlite_url)).run("go")
+    sql(sqlite_url, f"UPDATE beam_agent_turns SET messages = CAST('[{MARKER}' AS BLOB)")
+    sql(sqlite_url, "UPDATE beam_agent_sessions SET epoch = 'unseen'")
+    with pytest.raises(StoreError, match="corrupt") as caught:
+        await Session.open(agent_doing(), "s", store=sqlite_url)
+    assert MARKER not in str(caught.value)
+    await (await Session.list(sqlite_url))[0].delete()
+    assert (await Session.open(agent_doing(), "s", store=sqlite_url)).messages == []

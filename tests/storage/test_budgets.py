@@ -1,0 +1,79 @@
+import asyncio
+import pickle
+import time
+
+import pytest
+
+from beam_agent import Agent, Budget, Usage
+from beam_agent.agent.budget import Amount
+from beam_agent.models import Prices
+from beam_agent.testing import ScriptedModel
+from tests.support.stores import race, sql
+
+
+def spender(budget, **options):
+    return Agent(ScriptedModel("ok", usage=Usage(70, 30), repeat=True, **options), budget=budget)
+
+
+async def test_twenty_runs_on_a_budget_that_covers_one_call(store):
+    agent = spender(Budget(max_tokens=100, store=store, name="team"), delay_s=0.02)
+    runs = await asyncio.gather(*(agent.run("go") for _ in range(20)))
+    assert sorted(run.error_type or "" for run in runs) == ["", *["max_total_tokens_reached"] * 19]
+    assert await agent.budget.spent_tokens() == 100
+    assert sql(store, "SELECT * FROM beam_agent_budget_holds") == []
+
+
+async def test_copies_share_their_books_and_other_names_do_not(store):
+    budget = Budget(max_cost_usd=0.0002, store=store, name="team")
+    agent = spender(pickle.loads(pickle.dumps(budget)), prices=Prices(1.0, 1.0))
+    outcomes = [(await agent.run("go")).error_type for _ in range(3)]
+    assert outcomes == [None, None, "max_cost_reached"]
+    assert await budget.spent_usd() == 0.0002
+    assert await Budget(max_tokens=1, store=store, name="other").spent_tokens() == 0
+
+
+def test_processes_spend_one_budget_exactly(store_url):
+    code = """
+        import sys, beam_agent.storage
+        from beam_agent import Agent, Budget, Usage
+        from beam_agent.testing import ScriptedModel
+        budget = Budget(max_tokens=3000, store=sys.argv[1], name="team")
+        agent = Agent(ScriptedModel("ok", usage=Usage(70, 30), repeat=True), budget=budget)
+        print(flush=True); input()
+        print(sum(agent.run_sync("go").ok for _ in range(30)))
+    """
+    assert sum(map(int, race(2, code, store_url))) == 30
+
+
+async def test_a_dead_process_s_hold_lapses(store):
+    budget = Budget(max_tokens=100, store=store, name="team")
+    await budget.spent_tokens()
+    started = time.monotonic()
+    assert await budget.account.reserve(Amount(100, 0), 100, None, 0.2)
+    assert (await spender(budget).run("go")).ok
+    assert time.monotonic() - started >= 0.19
+
+
+@pytest.mark.parametrize("after_s", [0, 0.001, 0.05])
+async def test_a_cancelled_run_leaves_no_hold(store, after_s):
+    budget = Budget(max_tokens=1000, store=store, name="team")
+    await spender(budget).run("go")
+    task = asyncio.create_task(spender(budget, delay_s=60).run("go"))
+    await asyncio.sleep(after_s)
+    task.cancel()
+    await asyncio.wait([task])
+    async with asyncio.timeout(20):
+        assert (await spender(budget).run("go")).ok
+
+
+async def test_no_call_is_made_while_the_books_are_out_of_reach(relay):
+    agent = spender(Budget(max_tokens=1000, store=relay.url, name="team"))
+    relay.cut()
+    run = await agent.run("go")
+    assert "can't use the store" in run.error and agent.model.requests == []
+
+
+@pytest.mark.parametrize("options", [{"store": "a.db"}, {"name": "team"}])
+def test_a_store_and_a_name_go_together(options):
+    with pytest.raises(ValueError, match="both a store and a name"):
+        Budget(max_tokens=1, **options)

@@ -28,3 +28,7 @@ def one_line(text: str, limit: int = 500) -> str:
 def describe(error: BaseException) -> str:
     """Return the exception's type and message, even if its `__str__` raises."""
     return one_line("".join(traceback.format_exception_only(error)))
+
+
+def format_traceback(error: BaseException) -> str:
+    return encodable("".join(traceback.format_exception(error)))

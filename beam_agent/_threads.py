@@ -54,12 +54,17 @@ def abandoned_threads() -> int:
 
 async def in_thread(function: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
     """Call `function` in a daemon thread, with the caller's context variables."""
+    return await in_thread_as(function, partial(function, *args, **kwargs))
+
+
+async def in_thread_as(function: object, work: Callable[[], _T]) -> _T:
+    """Like `in_thread`, for `work` that takes about as long as `function` does."""
     if len(_abandoned) >= MAX_ABANDONED:
         raise RuntimeError(
             f"{MAX_ABANDONED} abandoned threads are still blocked in earlier sync calls, "
             "so no more are started; give those calls timeouts of their own"
         )
-    job = _Job(partial(copy_context().run, function, *args, **kwargs))
+    job = _Job(partial(copy_context().run, work))
     try:
         inbox = _idle.pop()
     except IndexError:

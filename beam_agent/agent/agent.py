@@ -15,7 +15,7 @@ from .compression import Compressor
 from .guardrails import Guardrails
 from .loop import execute
 from .pausing import resumed_state
-from .run import Run
+from .run import Run, RunError
 from .state import RunState
 from .streaming import StreamItem, stream
 from .tools import Tool, Toolbox, ToolContext, ToolError, Toolset
@@ -125,9 +125,11 @@ class Agent:
         state = self._begin(goal, None, context.deps, context.idempotency_key)
         state.can_suspend = False
         run = await execute(state)
-        if not run.ok:
-            # A crash's text is for the developer, and may hold what no model should see.
-            raise ToolError(f"the agent failed ({run.error_type})")
+        try:
+            run.raise_for_error()
+        except RunError as error:
+            # The cause goes in the trace: it is for the developer, and not for a model's eyes.
+            raise ToolError(f"the agent failed ({run.error_type})") from error
         return run.answer if self.output_type is None else run.output
 
     def _begin(

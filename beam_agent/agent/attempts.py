@@ -1,7 +1,7 @@
 """One model turn: its attempts, and the retries, waits and fallbacks between them."""
 
 import asyncio
-from time import monotonic_ns
+from time import monotonic, monotonic_ns
 from typing import Any, Literal
 
 from .. import events
@@ -87,7 +87,12 @@ async def _attempt_when_allowed(state: RunState, route: Route, labels: Fields) -
         if delay is None:
             raise ModelError("rate_limited", "no slot is free in time", retry_after=float("inf"))
         if delay:
-            await _wait(state, "rate_limit", delay, labels)
+            start = monotonic() + delay
+            try:
+                await _wait(state, "rate_limit", delay, labels)
+            except asyncio.CancelledError:
+                rate_limit.release(start)
+                raise
     if route.breaker is None:
         return await _attempt(state, route, labels)
     try:
@@ -134,7 +139,7 @@ def _note_error(bill: Bill, span: Span, error: BaseException, deltas: Deltas | N
         deltas.retract()
     if isinstance(error, ModelError):
         step.error_type, step.error = error.kind.value, one_line(str(error))
-        bill.close(error.usage)
+        bill.close(error.usage, error.received_tokens)
         span.stop(reports.model_stop, step)
         return error
     step.error_type = "exception"

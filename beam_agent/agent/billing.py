@@ -1,10 +1,13 @@
 """Charging one attempt to its run, the runs above it, and their shared budgets."""
 
+import asyncio
 from dataclasses import replace
+from queue import SimpleQueue
 from typing import Any
 
+from .._bridge import Job
 from ..models.policies import Route
-from ..models.prices import known_prices, prices_of
+from ..models.prices import Prices, known_prices, prices_of
 from ..usage import Usage
 from .budget import Amount, Budget
 from .guardrails import Breach
@@ -13,6 +16,7 @@ from .tokens import message_tokens
 from .trace import ModelStep, WaitStep
 
 _ASSUMED_OUTPUT_TOKENS = 4096
+_PATIENCE_S = 0.05
 
 
 class Bill:
@@ -45,16 +49,21 @@ class Bill:
         if wait.duration_ms >= 1:
             state.record(wait)
 
-    def close(self, usage: Usage | None) -> None:
-        """Charge and record the attempt. What its usage leaves unknown, limits estimate."""
+    def close(self, usage: Usage | None, received: int = 0) -> None:
+        """Charge and record the attempt. What its usage leaves unknown, limits estimate.
+
+        `received` is about how many tokens came before the attempt failed.
+        """
         state, step = self.state, self.step
         state.on_interrupt = None
         if usage is not None:
             if usage.input_tokens is None or usage.output_tokens is None:
                 if state.ledger.capped or state.ledger.budgets:
-                    self.tokens, self.cost = self._amount(self._filled_in(usage))
+                    self.tokens, self.cost = self._amount(self._filled_in(usage, received))
             else:
-                if self.prices is not None and usage.cost_nano_usd is None:
+                # The user's own prices come before a reported cost, and listed ones after it.
+                unpriced = usage.cost_nano_usd is None or isinstance(self.prices, Prices)
+                if self.prices is not None and unpriced:
                     usage = replace(usage, cost_nano_usd=self.prices.cost(usage))
                 self.tokens = (usage.input_tokens or 0) + (usage.output_tokens or 0)
                 self.cost = usage.cost_nano_usd or 0
@@ -68,13 +77,21 @@ class Bill:
         """The run is ending with this attempt in flight, and the provider may still bill for it."""
         self.step.duration_ms = self.state.elapsed_ms() - self.step.started_ms
         self.close(Usage())
+        if self.holds:  # A model that never returns must not keep the budget from other runs.
+            Job(self._settle_late, SimpleQueue())
+
+    async def _settle_late(self) -> None:
+        await asyncio.sleep(_PATIENCE_S)
+        await self.settle()
 
     async def settle(self) -> None:
-        for budget, hold in self.holds:
+        with self.state.ledger.lock:
+            holds, self.holds = self.holds, ()
+        for budget, hold in holds:
             await budget.account.settle(hold, Amount(self.tokens, self.cost))
 
-    def _filled_in(self, usage: Usage) -> Usage:
-        output = message_tokens(self.step.message) if self.step.message else 0
+    def _filled_in(self, usage: Usage, received: int) -> Usage:
+        output = message_tokens(self.step.message) if self.step.message else received
         return Usage(
             usage.input_tokens or self.state.prompt_tokens(), usage.output_tokens or output
         )

@@ -8,13 +8,13 @@ from time import monotonic_ns
 from typing import Any
 
 from .. import events
-from .._text import one_line
-from .._threads import in_thread
+from .._text import format_traceback, one_line
+from .._threads import in_thread_as
 from ..events import ErrorType
 from ..messages import ToolCall
 from ..usage import NANO
 from . import reports
-from .guardrails import Breach
+from .guardrails import before_call
 from .pausing import set_aside
 from .spans import Expired, Span, current, wind_down
 from .state import MS, Failure, RunState
@@ -28,10 +28,9 @@ _SETTLE_SECONDS = 0.25
 def admit_calls(state: RunState) -> None:
     """Raise unless every call of the turn may run."""
     state.check_limits("before_tool")
-    limit = state.limits.max_tool_calls if state.limits.max_parallel_tools else 0
     for admitted, call in enumerate(state.calls, state.tool_calls):
-        if admitted >= limit:
-            raise state.reject(Breach("max_tool_calls", admitted, limit), "before_tool")
+        if breach := before_call(state.limits, admitted):
+            raise state.reject(breach, "before_tool")
         if call.name not in state.tools and state.agent.on_unknown_tool == "fail":
             reason = f"the model called {one_line(call.name, 80)!r}, which is none of its tools"
             raise Failure(ErrorType.UNKNOWN_TOOL, reason)
@@ -132,14 +131,19 @@ async def _outcome(state: RunState, tool: Tool | None, call: ToolCall) -> Outcom
         arguments[signature.context_parameter] = _context(state, tool, call)
     try:
         if tool.is_async:
-            result = await tool.function(**arguments)
-        else:
-            result = await in_thread(tool.function, **arguments)
-            if inspect.isawaitable(result):
-                result = await result
+            return state.render(await tool.function(**arguments))
+        outcome = await in_thread_as(tool.function, partial(_blocking, state, tool, arguments))
+        return outcome if isinstance(outcome, tuple) else state.render(await outcome)
     except ToolError as error:
+        if error.__cause__ is not None:
+            state.outcomes[call.id].cause = format_traceback(error.__cause__)
         return render(error)
-    return state.render(result)
+
+
+def _blocking(state: RunState, tool: Tool, arguments: dict[str, Any]) -> Outcome | Awaitable[Any]:
+    """Rendering is part of the call, since a lazy result does its work only when it is read."""
+    result = tool.function(**arguments)
+    return result if inspect.isawaitable(result) else state.render(result)
 
 
 def _context(state: RunState, tool: Tool, call: ToolCall) -> ToolContext[Any]:

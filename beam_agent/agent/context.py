@@ -10,6 +10,8 @@ from .state import Failure, RunState
 from .tokens import message_tokens
 from .trace import CompressionStep
 
+_EMPTY = Message("user", "")
+
 
 async def fit_context(state: RunState) -> None:
     """Compress to about half of any limit that is exceeded, so that the prefix then stays put."""
@@ -31,10 +33,13 @@ async def shrink_context(state: RunState, target: int) -> bool:
         return False
     estimator = state.estimator()
     before = estimator.raw(state.context)
-    room = target / max(1.0, estimator.scale) - estimator.fixed
-    # A character can be a whole token, and the summary gets a quarter of the room at most.
-    chars = max(0, min(state.limits.summary_char_limit, int(room / 4)))
-    count = exchanges_to_fold(layout, list(map(message_tokens, state.context)), room - chars) or 1
+    weights = list(map(message_tokens, state.context))
+    scaled = target * min(1.0, before / max(1, state.prompt_tokens()))
+    room = scaled - estimator.fixed
+    # A character can be a whole token. The summary never takes what must stay past the limit.
+    spare = room + scaled - sum(weights[index] for index in layout.pinned) - message_tokens(_EMPTY)
+    chars = max(0, int(min(state.limits.summary_char_limit, room / 4, spare)))
+    count = exchanges_to_fold(layout, weights, room - chars) or 1
     limit = len(state.context) - sum(map(len, layout.foldable[:count])) + 1
     await _compress(state, layout, count, chars, limit)
     return estimator.raw(state.context) < before

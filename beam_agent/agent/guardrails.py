@@ -6,6 +6,7 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from .._checks import check_count, check_number
+from ..events import GUARDRAILS
 from ..messages import ToolCall
 from ..usage import NANO
 
@@ -43,9 +44,27 @@ class Breach(NamedTuple):
     observed: int
     limit: int
 
+    def __str__(self) -> str:
+        unit = GUARDRAILS[self.guardrail].unit
+        amounts = f"{self.observed} against a limit of {self.limit}"
+        return f"{self.guardrail} stopped the run: {amounts}" + f" ({unit})" * (unit != "count")
+
 
 def to_nano(usd: float | None) -> int | None:
     return None if usd is None else round(usd * NANO)
+
+
+def before_turn(limits: Guardrails, iterations: int, repeats: int) -> Breach | None:
+    if iterations >= limits.max_iterations:
+        return Breach("max_iterations", iterations, limits.max_iterations)
+    if repeats and limits.max_repeats is not None and repeats >= limits.max_repeats:
+        return Breach("max_repeats", repeats, limits.max_repeats)
+    return None
+
+
+def before_call(limits: Guardrails, admitted: int) -> Breach | None:
+    limit = limits.max_tool_calls if limits.max_parallel_tools else 0
+    return Breach("max_tool_calls", admitted, limit) if admitted >= limit else None
 
 
 def overspent(

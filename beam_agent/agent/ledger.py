@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from threading import RLock
 from typing import TYPE_CHECKING, Any
 
 from ..telemetry import unique_id
-from ..usage import Usage
+from ..usage import Usage, total
+from .guardrails import Breach, overspent
 
 if TYPE_CHECKING:
     from .budget import Budget
@@ -24,9 +26,11 @@ class Ledger:
         "capped",
         "cost",
         "deadline",
+        "lock",
         "max_cost",
         "max_tokens",
         "parent",
+        "runs_inside",
         "tokens",
         "usages",
     )
@@ -41,6 +45,8 @@ class Ledger:
         budget: "Budget | None" = None,
     ) -> None:
         self.parent = parent
+        self.lock = RLock()
+        self.runs_inside: set[Ledger] = set()
         self.deadline = deadline
         self.max_tokens = max_tokens
         self.max_cost = max_cost
@@ -76,6 +82,15 @@ class Ledger:
         self.cost += cost
         if self.parent is not None:
             self.parent.charge(usage, tokens, cost)
+
+    def usage(self) -> Usage:
+        """Return the total so far. What a run that is still going on will use is unknown."""
+        return total([*self.usages, Usage()] if self.runs_inside else self.usages)
+
+    def breach(self) -> Breach | None:
+        """Return the first limit on spending, from here upwards, that has been reached."""
+        found = (overspent(x.tokens, x.cost, x.max_tokens, x.max_cost) for x in self.chain())
+        return next(filter(None, found), None)
 
     def limits_cost(self) -> bool:
         return any(ledger.max_cost is not None for ledger in self.chain()) or any(

@@ -10,6 +10,7 @@ from . import reports
 from .attempts import ask_model
 from .calls import admit_calls, run_calls
 from .context import fit_context
+from .pausing import take_answers
 from .run import Run
 from .spans import Expired
 from .startup import start_up
@@ -18,6 +19,8 @@ from .verification import verify
 
 
 async def _loop(state: RunState) -> None:
+    if state.answers:
+        take_answers(state)
     await start_up(state)
     while True:
         if state.calls:
@@ -72,5 +75,7 @@ async def _classified(state: RunState) -> Failure | None:
 
 def _close_books(state: RunState) -> None:
     state.interrupt()
+    if state.ledger.parent is not None:
+        state.ledger.parent.runs_inside.discard(state.ledger)
     if listening(events.USAGE_RECORDED.name):
         state.span.point(events.USAGE_RECORDED, reports.own_totals(state), {})

@@ -22,17 +22,22 @@ class Answer(NamedTuple):
     outcome: Outcome | None
 
 
+def take_answers(state: RunState) -> None:
+    """Record the results that came from outside, before anything can go wrong and lose them."""
+    for call in state.calls:
+        if state.answers and (outcome := state.answers[call.id].outcome):
+            step = ToolStep(state.iteration, call, state.elapsed_ms(), 0.0, *outcome)
+            state.outcomes[call.id] = step
+            state.tool_calls += 1
+
+
 def set_aside(state: RunState) -> list[ToolCall]:
     """Return the open calls that can run now. The rest are settled, or become `state.pending`."""
     ready, pending = [], []
     for call in state.calls:
-        answer = state.answers.get(call.id) if state.answers else None
-        if answer and answer.outcome:
-            result, error_type = answer.outcome
-            step = ToolStep(state.iteration, call, state.elapsed_ms(), 0.0, result, error_type)
-            state.outcomes[call.id] = step
-            state.tool_calls += 1
-        elif waits_for := _waits_for(state.tools.get(call.name), call, approved=bool(answer)):
+        if call.id in state.outcomes:
+            continue
+        if waits_for := _waits_for(state.tools.get(call.name), call, approved=bool(state.answers)):
             key = state.idempotency_key(call)
             pending.append(PendingCall(call.id, call.name, str(call.arguments), waits_for, key))
         else:
@@ -60,6 +65,9 @@ def resumed_state(agent: "Agent", run: Run, answers: Mapping[str, Any]) -> RunSt
     """Rebuild a suspended run's state. Raise unless `answers` has one for each pending call."""
     checked = check_answers(run, answers)
     assert run.checkpoint is not None
+    for pending, outcome in checked.values():
+        if not (outcome or pending.name in agent._tools or agent._toolsets):
+            raise ValueError(f"this agent has no tool {pending.name!r} for the approved call")
     state = RunState(agent, run.messages, run.checkpoint)
     context = run.context
     state.context = [*agent._preamble, *context]

@@ -101,7 +101,9 @@ class Run:
 
     def to_json(self) -> str:
         """Return versioned JSON. A value with no JSON form is written as its `repr`."""
-        fields = _adapter().dump_python(self, mode="json", fallback=repr, warnings=False)
+        from pydantic_core import to_jsonable_python
+
+        fields = to_jsonable_python(self, bytes_mode="base64", fallback=repr)
         return _json.dumps({"version": FORMAT_VERSION, "ok": self.ok, **fields}).decode()
 
     @staticmethod

@@ -36,10 +36,11 @@ class Signature:
         self.spec = ToolSpec(tool.name, description.strip(), schema)
         self.parse: Callable[[Any], dict[str, Any]] = adapter.validator.validate_json
         self.explain = explain
+        if tool.parameters is not None and _bound(tool):
+            raise TypeError(f"the model could override the keywords bound in {tool.name!r}")
 
     def _fields(self, tool: Tool, inner: Any, notes: dict[str, str | None]) -> dict[str, Any]:
-        # What a partial has bound is the application's to decide, never the model's.
-        bound = tool.function.keywords if isinstance(tool.function, functools.partial) else {}
+        bound = _bound(tool)
         fields = {}
         for name, parameter in inspect.signature(tool.function).parameters.items():
             if name in bound:
@@ -52,6 +53,11 @@ class Signature:
             else:
                 fields[name] = _field(hint, parameter.default, notes.get(name))
         return fields
+
+
+def _bound(tool: Tool) -> dict[str, Any]:
+    """What a partial has bound is the application's to decide, never the model's."""
+    return tool.function.keywords if isinstance(tool.function, functools.partial) else {}
 
 
 def explain(error: ValueError) -> str:

@@ -5,14 +5,16 @@ someone has given up on it. So limits hold even against code that swallows its c
 """
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
 from time import monotonic_ns, time_ns
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from ..events import Event, SpanEvents
 from ..telemetry import kind_of, listening, unique_id
+from ..usage import NANO
 from .ledger import Ledger
 
 _T = TypeVar("_T")
@@ -20,7 +22,10 @@ Fields = dict[str, Any]
 Report = Callable[[_T], tuple[Fields, Fields]]
 """Turns a result into an event's measurements and metadata. Only called if someone listens."""
 
+State = Literal["open", "expired", "closed", "abandoned"]
+
 _WIND_DOWN_SECONDS = 0.01
+_ORPHAN_NS = 50_000_000
 
 current: "ContextVar[Span | None]" = ContextVar("beam_agent.span", default=None)
 
@@ -36,7 +41,12 @@ class Expired(Exception):
 class Span:
     """Emits a start event when made, and exactly one terminal event.
 
-    It is `live` while the work inside may go on, and `abandoned` once ended from outside.
+    open ──stop, fail──────────────────▶ closed      what outlives it is on its own
+      ├───abandon, caller's cancellation─▶ abandoned   what outlives it may do nothing
+      └───time runs out─▶ expired ─stop──▶ abandoned
+
+    A child run may be in another thread, so each change happens under the ledger's lock.
+    `due` is when this span, or one above it, runs out of time, on the `monotonic_ns` clock.
     """
 
     __slots__ = (
@@ -45,41 +55,42 @@ class Span:
         "_events",
         "_id",
         "_labels",
-        "_siblings",
+        "_parent",
         "_task",
         "_waiter",
-        "abandoned",
         "before_end",
+        "due",
         "ledger",
-        "live",
         "started",
+        "state",
     )
 
     def __init__(
         self, events: SpanEvents, parent: "Span | None", ledger: Ledger, labels: Fields
     ) -> None:
-        if parent is not None and not parent.live:
-            raise Abandoned
+        self.state: State = "open"
+        self.due: float = math.inf if parent is None else parent.due
         self.ledger = ledger
-        self.live: bool = True
-        self.abandoned = False
         self.before_end: Callable[[], None] | None = None
         self._events = events
         self._labels = labels
         self._id = ""
-        self._children: dict[Span, bool] = {}
-        self._siblings: dict[Span, bool] = {} if parent is None else parent._children
+        self._parent = parent
+        self._children: dict[Span, None] = {}
         self._context: Context | None = None
         self._task: asyncio.Task[None] | None = None
         self._waiter: asyncio.Future[Any] | None = None
-        self.started = monotonic_ns()
-        if listening(events.start.name):
-            stamps = {"system_time": time_ns(), "monotonic_time": self.started}
-            events.start.emit(stamps, self._identify({}))
-        self._siblings[self] = True
-        if parent is not None and not parent.live:  # Abandoned meanwhile, from another thread.
-            self.abandon()
-            raise Abandoned
+        with ledger.lock:
+            if parent is not None:
+                parent._children[self] = None  # Before the check, so that `abandon` can't miss it.
+                if parent.state != "open":
+                    self.state = "abandoned"
+                    del parent._children[self]
+                    raise Abandoned
+            self.started = monotonic_ns()
+            if listening(events.start.name):
+                stamps = {"system_time": time_ns(), "monotonic_time": self.started}
+                events.start.emit(stamps, self._identify({}))
 
     @staticmethod
     def isolated(
@@ -96,9 +107,22 @@ class Span:
     def enclosing() -> "Span | None":
         """Return the span that new work belongs to. Work that outlived its span has none."""
         span = current.get()
-        if span is not None and not span.live:
-            raise Abandoned
-        return span if span is not None and span in span._siblings else None
+        if span is None or span.state == "closed":
+            return None
+        if span.state != "open":
+            raise Abandoned(
+                "this task or thread was started by work that has since timed out or been "
+                "cancelled; start long-lived workers with context=contextvars.Context()"
+            )
+        return span
+
+    @property
+    def live(self) -> bool:
+        return self.state == "open"
+
+    @property
+    def abandoned(self) -> bool:
+        return self.state == "abandoned"
 
     async def guard(self, work: Callable[[], Awaitable[_T]], seconds: float | None) -> _T:
         """Await `work()` in a task of its own, and raise `Expired` if it takes too long.
@@ -109,52 +133,53 @@ class Span:
         waiter: asyncio.Future[Any]
         waiter = self._waiter = loop.create_future()
         task = self._task = loop.create_task(_deliver(work, waiter), context=self._context)
-        due = None if seconds is None else loop.time() + seconds
+        due = math.inf
+        if seconds is not None:
+            # A little after any span above, which ends this one itself unless it has closed.
+            due = min(self.due + _ORPHAN_NS, self.started + seconds * NANO)
+            self.due = min(self.due, due)
         timer = None
         try:
             await asyncio.sleep(0)  # Work that never waits is done by then, and needs no timer.
-            if due is not None and not waiter.done():
-                timer = loop.call_at(due, self._expire, context=self._context)
+            if not waiter.done() and due < math.inf:
+                delay = (due - monotonic_ns()) / NANO
+                timer = loop.call_later(delay, self._expire, context=self._context)
             result: _T
             result, error = await waiter
-            if error is not None:
-                raise error
-            return result
-        except BaseException as error:
-            if not isinstance(error, Expired):
-                self.fail(error)
-            if isinstance(error, Expired | asyncio.CancelledError) and not task.done():
-                try:
-                    await wind_down([task])
-                except asyncio.CancelledError as cancelled:
-                    self.fail(cancelled)
-                    raise
+            if self.state == "expired":
+                await wind_down([task])
+        except BaseException as cancelled:
+            self._in_context(self._end, "abandoned", _report_escape, cancelled)
+            if isinstance(cancelled, asyncio.CancelledError):
+                await wind_down([task])
             raise
         finally:
             self._task = self._waiter = None
             if timer is not None:
                 timer.cancel()
+        if self.state == "expired":
+            raise Expired
+        if error is not None:
+            self.fail(error)
+            raise error
+        return result
 
     def stop(self, report: Report[_T], result: _T) -> None:
         """Emit the stop event, or raise `Abandoned` if the span has been ended from outside."""
-        if not self._siblings.pop(self, False):
-            raise Abandoned
         if self._context is None:
-            self._end(self._events.stop, report, result)
+            ended = self._end("closed", report, result)
         else:
-            self._context.run(self._end, self._events.stop, report, result)
+            ended = self._context.run(self._end, "closed", report, result)
+        if not ended:
+            raise Abandoned
 
     def fail(self, error: BaseException) -> None:
         """Abandon the work inside, then emit the exception event, unless the span has ended."""
-        if self._context is None:
-            self._fail(error)
-        else:
-            self._context.run(self._fail, error)
+        self._in_context(self._end, "closed", _report_escape, error)
 
     def abandon(self) -> None:
         """End the span from outside, perhaps from another thread."""
-        self.abandoned = True
-        copy_context().run(self._fail, Abandoned())
+        copy_context().run(self._end, "abandoned", _report_escape, Abandoned())
 
     def abandon_children(self) -> None:
         for child in reversed(list(self._children)):
@@ -164,35 +189,58 @@ class Span:
         """Emit an event that has no duration."""
         if listening(event.name):
             stamps = {"system_time": time_ns(), "monotonic_time": monotonic_ns(), "count": 1}
-            event.emit({**stamps, **measurements}, {**self.ledger.ids(), **metadata})
+            with self.ledger.lock:
+                if self.state == "open" or self.before_end is not None:
+                    event.emit({**stamps, **measurements}, {**self.ledger.ids(), **metadata})
+
+    def _in_context(self, function: Callable[..., object], *args: Any) -> None:
+        if self._context is None:
+            function(*args)
+        else:
+            self._context.run(function, *args)
 
     def _expire(self) -> None:
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result((None, Expired()))
-            self._interrupt()
+        with self.ledger.lock:
+            if self.state == "open" and self._waiter is not None and not self._waiter.done():
+                self.state = "expired"
+                self._waiter.set_result((None, None))
+                self._interrupt()
 
     def _interrupt(self) -> None:
-        was_live, self.live = self.live, False
         self.abandon_children()
         task, waiter = self._task, self._waiter
-        if was_live and task is not None and waiter is not None:
+        if task is not None and waiter is not None:
             with suppress(RuntimeError):  # Its loop has closed.
                 task.get_loop().call_soon_threadsafe(_cancel, task, waiter)
 
-    def _fail(self, error: BaseException) -> None:
-        if self._siblings.pop(self, False):
-            self._interrupt()
-            self._end(self._events.exception, _report_escape, error)
-
-    def _end(self, event: Event, report: Report[_T], result: _T) -> None:
-        if self.before_end is not None:
-            self.before_end()
-        self._context = self.before_end = None  # Both lead back here; spare the cycle collector.
-        if listening(event.name):
-            measurements, metadata = report(result)
-            now = measurements["monotonic_time"] = monotonic_ns()
-            measurements["duration"] = now - self.started
-            event.emit(measurements, self._identify(metadata))
+    def _end(self, state: State, report: Report[_T], result: _T) -> bool:
+        """Make the last change of state, and emit the terminal event. False if that was done."""
+        escaped = report is _report_escape
+        with self.ledger.lock:
+            if self.state == "open":
+                self.state = state
+                if escaped:
+                    self._interrupt()
+            elif self.state == "expired":
+                self.state = "abandoned"
+            else:
+                return False
+            if self._parent is not None:
+                del self._parent._children[self]
+            # A run that a handler starts, to report a timeout say, is no part of abandoned work.
+            token = current.set(None) if self.state == "abandoned" else None
+            if self.before_end is not None:
+                self.before_end()
+            self._context = self.before_end = None  # Both lead back here; spare the collector.
+            event = self._events.exception if escaped else self._events.stop
+            if listening(event.name):
+                measurements, metadata = report(result)
+                now = measurements["monotonic_time"] = monotonic_ns()
+                measurements["duration"] = now - self.started
+                event.emit(measurements, self._identify(metadata))
+            if token is not None:
+                current.reset(token)
+        return True
 
     def _identify(self, metadata: Fields) -> Fields:
         self._id = self._id or unique_id()
@@ -224,5 +272,5 @@ async def wind_down(tasks: list[asyncio.Task[None]]) -> None:
     for task in tasks:
         # asyncio logs the collection of a stubborn task, and has no public way to turn that off.
         task._log_destroy_pending = False  # type: ignore[attr-defined]
-    if tasks:
+    if not all(task.done() for task in tasks):
         await asyncio.wait(tasks, timeout=_WIND_DOWN_SECONDS)

@@ -1,6 +1,5 @@
 """Everything that one run has done so far, and the `Run` that this amounts to."""
 
-import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,13 +7,13 @@ from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
 from .. import events
-from .._text import clip, describe, encodable
+from .._text import clip, describe, format_traceback
 from ..events import ErrorType, Event
 from ..messages import Message, ToolCall
 from ..models.policies import Route
 from ..telemetry import unique_id
-from ..usage import NANO, total
-from .guardrails import Breach, Guardrails, digest, fingerprint, overspent, to_nano
+from ..usage import NANO
+from .guardrails import Breach, Guardrails, before_turn, digest, fingerprint, to_nano
 from .ledger import Ledger
 from .run import Checkpoint, PendingCall, Run
 from .spans import Abandoned, Fields, Span
@@ -36,9 +35,7 @@ class Failure(Exception):
     def __init__(self, error_type: ErrorType, reason: str, cause: BaseException | None = None):
         self.error_type = error_type
         self.reason = f"{reason}: {describe(cause)}" if cause is not None else reason
-        self.traceback = None
-        if cause is not None:
-            self.traceback = encodable("".join(traceback.format_exception(cause)))
+        self.traceback = None if cause is None else format_traceback(cause)
 
     @staticmethod
     def caused_by(error: BaseException, error_type: ErrorType, reason: str) -> BaseException:
@@ -106,7 +103,7 @@ class RunState:
         self.ledger = ledger = Ledger(
             parent.ledger if parent else None,
             self.agent.name,
-            self.started + time_left,
+            min(self.started + time_left, parent.due) if parent else self.started + time_left,
             limits.max_total_tokens,
             to_nano(limits.max_cost_usd),
             self.agent.budget,
@@ -115,6 +112,8 @@ class RunState:
         if limits.max_repeats is not None:
             self.repeats = Counter(dict(prior.repeats))
         self.span = Span.isolated(events.RUN, parent, ledger, {})
+        if ledger.parent is not None:
+            ledger.parent.runs_inside.add(ledger)
         return (max(0, time_left) + limits.timeout_grace_ms * MS) / NANO
 
     def elapsed_ms(self) -> float:
@@ -166,24 +165,16 @@ class RunState:
             bill()
 
     def check_wanted(self) -> None:
-        if not self.span.live:
+        if self.span.state != "open":
             self.interrupt()
             raise Abandoned
 
     def check_limits(self, phase: str) -> None:
         """Raise unless the limits leave room for another model turn."""
-        limits = self.limits
-        if self.iteration >= limits.max_iterations:
-            raise self.reject(
-                Breach("max_iterations", self.iteration, limits.max_iterations), phase
-            )
+        if breach := before_turn(self.limits, self.iteration, self.most_repeats):
+            raise self.reject(breach, phase)
         self.check_time(phase)
-        if self.ledger.capped:
-            self.check_spending(phase)
-        if self.most_repeats and self.most_repeats >= (limits.max_repeats or 0):
-            raise self.reject(
-                Breach("max_repeats", self.most_repeats, limits.max_repeats or 0), phase
-            )
+        self.check_spending(phase)
 
     def check_time(self, phase: str) -> None:
         if (now := monotonic_ns()) >= self.ledger.deadline:
@@ -194,9 +185,8 @@ class RunState:
             )
 
     def check_spending(self, phase: str) -> None:
-        for each in self.ledger.chain():
-            if breach := overspent(each.tokens, each.cost, each.max_tokens, each.max_cost):
-                raise self.reject(breach, phase)
+        if self.ledger.capped and (breach := self.ledger.breach()):
+            raise self.reject(breach, phase)
 
     def reject(self, breach: Breach, phase: str, error_type: ErrorType | None = None) -> Failure:
         """Report a breach, and return the failure to raise for it."""
@@ -207,10 +197,7 @@ class RunState:
             events.GUARDRAIL_REJECTED, measurements, guardrail=guardrail, phase=phase, unit=unit
         )
         self.record(RejectionStep(self.iteration, guardrail, phase, observed, limit))
-        amounts = f"{observed} against a limit of {limit}" + (
-            "" if unit == "count" else f" ({unit})"
-        )
-        return Failure(error_type or usual_type, f"{guardrail} stopped the run: {amounts}")
+        return Failure(error_type or usual_type, str(breach))
 
     def close_calls(self, ending: str | None = None) -> None:
         """Answer the open calls in their order. With an `ending`, also those that never ran."""
@@ -245,7 +232,7 @@ class RunState:
             self.output,
             iterations=self.iteration - self.prior.iterations,
             tool_calls=self.tool_calls - self.prior.tool_calls,
-            usage=total(self.ledger.usages),
+            usage=self.ledger.usage(),
             duration_ms=self.elapsed_ms(),
             history=self.history,
             new_messages=self.new_messages.copy(),

@@ -7,6 +7,7 @@ from ..messages import Message
 from ..models.protocol import ToolSpec
 
 _FRAMING = 4
+_TELLING_GROWTH = 100
 
 
 def text_tokens(text: str) -> int:
@@ -25,10 +26,11 @@ class Estimator:
 
     def __init__(self, tools: Sequence[ToolSpec]) -> None:
         self.fixed = text_tokens(_json.dumps(tools).decode()) if tools else 0
-        self.scale = 1.0
         self._context: list[Message] = []
         self._counted = 0
-        self._raw = self._raw_when_reported = self.fixed
+        self._raw = self.fixed
+        self._report: tuple[int, int] | None = None
+        self._slope = 1.0
 
     def raw(self, context: list[Message]) -> int:
         """Return the uncorrected estimate. Only messages new since the last call are read."""
@@ -40,10 +42,16 @@ class Estimator:
 
     def estimate(self, context: list[Message]) -> int:
         raw = self.raw(context)
-        # A prompt that proved small says nothing for what came after it, which may be denser.
-        unseen = max(0, raw - self._raw_when_reported)
-        return round((raw - unseen) * self.scale + unseen * max(1.0, self.scale))
+        if self._report is None:
+            return raw
+        raw_then, reported = self._report
+        if raw < raw_then:
+            return reported * raw // raw_then
+        return reported + round((raw - raw_then) * self._slope)
 
     def correct(self, context: list[Message], reported: int) -> None:
-        self._raw_when_reported = self.raw(context)
-        self.scale = reported / max(1, self._raw_when_reported)
+        """A report includes the server's own template, so only growth shows how dense text is."""
+        raw = self.raw(context)
+        if self._report is not None and (grown := raw - self._report[0]) >= _TELLING_GROWTH:
+            self._slope = min(4.0, max(1.0, (reported - self._report[1]) / grown))
+        self._report = raw, reported

@@ -28,7 +28,7 @@ class ModelStep:
 
 @dataclass(slots=True)
 class ToolStep:
-    """One tool call, with its whole `result`."""
+    """One tool call, with its whole `result`, and the traceback of a `ToolError`'s `cause`."""
 
     iteration: int
     call: ToolCall
@@ -36,6 +36,7 @@ class ToolStep:
     duration_ms: float = 0.0
     result: str = ""
     error_type: str | None = "interrupted"
+    cause: str | None = None
     kind: Literal["tool"] = "tool"
 
 

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.metadata import entry_points
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +37,15 @@ def load_object(path: str) -> Any:
     source, _, name = path.rpartition(":")
     if not source or not name:
         raise ValueError(f"expected module:name, not {path!r}")
-    folder = Path(source).parent if source.endswith(".py") else Path()
-    sys.path.insert(0, str(folder.resolve()))
-    importlib.invalidate_caches()
-    return pkgutil.resolve_name(f"{Path(source).stem if source.endswith('.py') else source}:{name}")
+    if not source.endswith(".py"):
+        sys.path.insert(0, os.getcwd())
+        return pkgutil.resolve_name(path)
+    file = Path(source).resolve(strict=True)
+    sys.path.insert(0, str(file.parent))
+    module = importlib.import_module(file.stem)
+    if getattr(module, "__file__", None) != str(file):
+        raise ValueError(f"Python already has another module named {file.stem}; rename the file")
+    return attrgetter(name)(module)
 
 
 def load_model(

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass, field, fields, make_dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -68,13 +69,14 @@ def run(
         json: Print the whole run as JSON, and the events as JSON lines.
         quiet: Print no events.
     """
-    agent = _build(options or AgentOptions(), asdict(limits) if limits else {})
+    with redirect_stdout(sys.stderr):  # What the user's code prints is no part of the answer.
+        agent = _build(options or AgentOptions(), asdict(limits) if limits else {})
     with blaming("--history"):
         messages = load_history(history) if history else []
     handlers = handler or []
     if not quiet and not any(name.partition("=")[0] == "logs" for name in handlers):
         handlers.append("logs=json" if json else "logs")
-    with attach_handlers(handlers):
+    with redirect_stdout(sys.stderr), attach_handlers(handlers):
         result = agent.run_sync(goal, history=messages)
     if json:
         sys.stdout.buffer.write(result.to_json().encode() + b"\n")

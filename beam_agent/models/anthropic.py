@@ -1,7 +1,7 @@
 """Anthropic's Messages format."""
 
 import re
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from yarl import URL
@@ -81,6 +81,9 @@ class _MessagesReader(codec.Reader):
         signed = any(block["type"] not in ("text", "tool_use") for block in blocks)
         keep = {"blocks": blocks} if signed else {}
         return self.build(text, calls, self._read_usage(), self._reason, keep)
+
+    def spent(self) -> Usage:
+        return replace(self._read_usage(), output_tokens=None)  # Its count comes at the end.
 
     def _take_usage(self, holder: Json) -> None:
         self._usage.update((k, v) for k, v in (holder.get("usage") or {}).items() if v is not None)

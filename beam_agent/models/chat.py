@@ -41,6 +41,7 @@ class _ChatReader(codec.Reader):
         self._text: list[str] = []
         self._calls: list[_Call] = []
         self._by_index: dict[object, _Call] = {}
+        self._by_id: dict[str, _Call] = {}
         self._reasoning: dict[str, list[str]] = {}
         self._details: list[list[Json]] = []
         self._extra: Any = None
@@ -125,12 +126,13 @@ class _ChatReader(codec.Reader):
         index = fragment.get("index")
         call = self._by_index.get(index)
         if index is None and id:
-            call = next((each for each in reversed(self._calls) if each.id == id), call)
+            call = self._by_id.get(id, call)
         if call is None or call.is_followed_by(id, name, arguments):
             call = _Call(id)
             self._calls.append(call)
         self._by_index[index] = self._by_index[None] = call
         call.id, call.name = call.id or id, call.name or name
+        self._by_id[call.id] = call
         call.arguments.append(arguments)
         call.extra = fragment.get("extra_content") or call.extra
 

@@ -34,9 +34,11 @@ class Reader(ABC):
     ended = False
 
     def __init__(
-        self, origin: str, cap: int | None, on_delta: Callable[[str], None] | None
+        self, origin: str, streamed: bool, cap: int | None, on_delta: Callable[[str], None] | None
     ) -> None:
+        self.streamed = streamed
         self.cap = cap
+        self.received_tokens = 0
         self._origin = origin
         self._on_delta = on_delta
         self._started = monotonic()
@@ -54,8 +56,13 @@ class Reader(ABC):
     def reply(self) -> Reply:
         """Return what was read, or raise `cut_short()`."""
 
+    def spent(self) -> Usage:
+        """Return what is known of the usage of a reply that failed."""
+        return Usage()
+
     def token(self, text: str = "") -> None:
         """Note a streamed token of any kind, and pass it on if it is answer `text`."""
+        self.received_tokens += len(text) // 4 or 1
         if self._first_token is None:
             self._first_token = monotonic() - self._started
         if text and self._on_delta:
@@ -143,7 +150,7 @@ def openai_usage(usage: object) -> Usage | None:
         # Gemini and xAI leave reasoning out of the output, and bill it as output all the same.
         output, reasoning = output + hidden, reasoning or hidden
     cached = count(given, "cached_tokens")
-    cost = usage.get("cost")
+    cost: Any = usage.get("cost")
     return Usage(
         prompt,
         output,
@@ -152,6 +159,6 @@ def openai_usage(usage: object) -> Usage | None:
         reasoning,
         count(given, "audio_tokens"),
         count(made, "audio_tokens"),
-        round(cost * NANO) if isinstance(cost, float) and 0 <= cost < NANO else None,
+        round(cost * NANO) if type(cost) in (int, float) and 0 <= cost < NANO else None,
         details(usage),
     )

@@ -40,12 +40,13 @@ def build(base: URL, path: str, headers: Mapping[str, str], proxies: tuple[str, 
         if not (value.isascii() and value.isprintable()):
             raise ValueError(f"the {name} header (or the API key in it) isn't printable ASCII")
     private = [*headers.values(), *url.query.values(), url.password, proxy and URL(proxy).password]
+    private += [pair.partition("=")[2] for pair in url.raw_query_string.split("&")]
     secrets = {word for text in private if text for word in text.split()}
     return Endpoint(
         url,
         {"Content-Type": "application/json", **headers},
         proxy or None,
-        tuple(secret for secret in secrets if len(secret) >= _SHORTEST_SECRET),
+        tuple(sorted((s for s in secrets if len(s) >= _SHORTEST_SECRET), key=len, reverse=True)),
     )
 
 

@@ -63,10 +63,9 @@ def from_payload(payload: Any, status: int | None = None) -> ModelError:
     message = str(fields.get("message") or fields.get("detail") or payload)
     if isinstance(relayed := fields.get("metadata"), dict) and relayed.get("raw"):
         message += f": {relayed['raw']}"  # OpenRouter's own message says only that there was one.
-    message = message[:2000]
     prefix = "the server reported" if status is None else f"HTTP {status}"
     status = status or _inner_status(fields.get("code"), codes.lower())
-    wording = f"{codes} {message}".lower()
+    wording = f"{codes} {message}"[:2000].lower()
     kind = next((kind for kind, words in _BY_WORDING.items() if re.search(words, wording)), None)
     if kind is None or (status == 429 and kind != "quota_exhausted"):
         kind = _BY_STATUS.get(status, "server_error" if status >= 500 else "invalid_request")

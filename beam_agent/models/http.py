@@ -35,6 +35,7 @@ class HttpModel(ABC):
     stream: bool | None = None
     max_output_tokens: int | None = None
     idle_timeout_s: float = 120.0
+    reply_timeout_s: float = 180.0
     prices: Prices | None = None
     provider: str = ""
 
@@ -48,6 +49,7 @@ class HttpModel(ABC):
         self.model = check_label("model", self.model)
         self.provider = check_label("provider", self.provider or self.vendor)
         check_number("idle_timeout_s", self.idle_timeout_s)
+        check_number("reply_timeout_s", self.reply_timeout_s)
         if self.base_url is not None:
             endpoints.parse_url(self.base_url, "base_url")
         if not isinstance(self.prices, Prices | None):
@@ -153,10 +155,10 @@ class _Bound:
             body = {"model": self.name, **model.encode(request, wire), **self._settings}
             if streamed:
                 body["stream"] = True
-            reader = model.reader(wire.origin, self.max_output_tokens, request.on_delta)
-            idle_s = model.idle_timeout_s if streamed else None
+            reader = model.reader(wire.origin, streamed, self.max_output_tokens, request.on_delta)
+            silence_s = model.idle_timeout_s if streamed else model.reply_timeout_s
             try:
-                reply = await transport.post(self._endpoint, _json.dumps(body), reader, idle_s)
+                reply = await transport.post(self._endpoint, _json.dumps(body), reader, silence_s)
             except ModelError as error:
                 objection = error.kind == "invalid_request" and error.usage is None
                 name = objection and model.refused_field(error.message.lower(), body)
@@ -167,6 +169,4 @@ class _Bound:
                 continue
             if refused:  # Only now is it known that those fields were the trouble.
                 self._wires[0].refused.update(refused)
-            if model.prices and reply.usage and reply.usage.cost_nano_usd is not None:
-                reply.usage = replace(reply.usage, cost_nano_usd=None)  # The user's prices win.
             return reply

@@ -1,5 +1,6 @@
 """When to call a model, call it again, or call another. Policies decide; the loop acts."""
 
+import heapq
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -36,7 +37,9 @@ class Retry:
 
 
 class _Schedule(SharedState):
-    next_free = 0.0
+    def __init__(self) -> None:
+        self.next_free = 0.0
+        self.released: list[float] = []
 
 
 @dataclass(frozen=True)
@@ -58,12 +61,22 @@ class RateLimit:
         spacing = self.per_s / self.requests
         with self._state.lock:
             now = monotonic()
+            released = self._state.released
+            while released and released[0] < now:
+                heapq.heappop(released)
+            if released and released[0] - now < patience_s:
+                return heapq.heappop(released) - now
             slot = max(self._state.next_free, now)
             delay = max(0.0, slot - now - spacing * (self.burst - 1))
             if delay and delay >= patience_s:
                 return None
             self._state.next_free = slot + spacing
             return delay
+
+    def release(self, start: float) -> None:
+        """Give back a slot that was to begin at `start`, on the `monotonic` clock."""
+        with self._state.lock:
+            heapq.heappush(self._state.released, start)
 
 
 class _Circuit(SharedState):

@@ -67,6 +67,9 @@ class ModelError(Exception):
     that is nothing, and pass `Usage()` if it is unknown.
     """
 
+    received_tokens = 0
+    """About how much of a reply had come. Limits count it where `usage` has no output."""
+
     def __init__(
         self,
         kind: str,
@@ -75,6 +78,8 @@ class ModelError(Exception):
         retry_after: float | None = None,
         usage: Usage | None = None,
     ) -> None:
+        if not isinstance(retry_after, int | float | None):
+            raise TypeError(f"retry_after is a number of seconds, not {retry_after!r}")
         super().__init__(kind, message)
         self.kind = _KINDS.get(kind, ModelErrorKind.OTHER)
         self.message = message

@@ -9,8 +9,6 @@ import aiohttp
 from yarl import URL
 
 from .. import _json
-from .._text import describe
-from ..usage import Usage
 from . import errors, pools
 from .codec import Reader
 from .protocol import ModelError, Reply
@@ -32,7 +30,7 @@ class Endpoint(NamedTuple):
         return f"Endpoint({self.url.host})"
 
 
-async def post(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: float | None) -> Reply:
+async def post(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: float) -> Reply:
     """Send a request and read the reply. Every fault is a `ModelError` with no credential in it."""
     accepted = False
     session = await pools.session()
@@ -52,7 +50,7 @@ async def post(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: float | 
                 raise errors.from_response(response.status, response.headers, bytes(said))
             accepted = True
             kind = response.headers.get("Content-Type", "")
-            if "event-stream" in kind or (idle_s is not None and "text/plain" in kind):
+            if "event-stream" in kind or (reader.streamed and "text/plain" in kind):
                 await _read_events(response, reader, idle, idle_s)
             else:
                 whole = await _read(response, MAX_BODY_BYTES)
@@ -61,19 +59,25 @@ async def post(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: float | 
             return reader.reply()
     except ModelError as caught:
         error = caught
-    except TimeoutError:
-        error = ModelError("timeout", f"{endpoint.url.host} sent nothing in time")
     except aiohttp.ClientSSLError as caught:
-        error = ModelError("other", describe(caught))
+        error = ModelError("other", _name(caught))
     except (aiohttp.ClientError, OSError) as caught:
-        error = ModelError("connection", describe(caught))
+        error = ModelError("connection", _name(caught))
+        if type(caught) is TimeoutError:  # The server may be at work, and will bill for it.
+            error = ModelError("timeout", f"nothing came for {idle_s:g} s", usage=reader.spent())
     except _MALFORMED as caught:
-        error = ModelError("invalid_response", f"the reply can't be read: {describe(caught)}")
+        error = ModelError("invalid_response", f"the reply can't be read: {_name(caught)}")
     message = error.message
-    for secret in endpoint.secrets:
+    for secret in endpoint.secrets:  # Before any cut, which could leave half of one behind.
         message = message.replace(secret, "[redacted]")
-    usage = error.usage or (Usage() if accepted else None)
-    raise ModelError(error.kind, message, retry_after=error.retry_after, usage=usage)
+    usage = error.usage or (reader.spent() if accepted else None)
+    error = ModelError(error.kind, message[:2000], retry_after=error.retry_after, usage=usage)
+    error.received_tokens = reader.received_tokens
+    raise error
+
+
+def _name(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
 
 
 async def _read(response: aiohttp.ClientResponse, limit: int) -> bytearray:
@@ -89,7 +93,7 @@ def _check_size(size: int) -> None:
 
 
 async def _read_events(
-    response: aiohttp.ClientResponse, reader: Reader, idle: asyncio.Timeout, idle_s: float | None
+    response: aiohttp.ClientResponse, reader: Reader, idle: asyncio.Timeout, idle_s: float
 ) -> None:
     parser, loop, size = EventParser(), asyncio.get_running_loop(), 0
     while not reader.ended:
@@ -104,7 +108,7 @@ async def _read_events(
         if not chunk:
             return
         # Moving a timer costs more than reading a delta, so it moves seldom, and a little too far.
-        if progress and idle_s is not None and (due := loop.time() + idle_s) > (idle.when() or 0):
+        if progress and (due := loop.time() + idle_s) > (idle.when() or 0):
             idle.reschedule(due + idle_s / 50)
     idle.reschedule(None)
     await _linger(response)

@@ -1,12 +1,13 @@
 import asyncio
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
 from beam_agent import Agent, Budget, Guardrails, ModelError, Usage
 from beam_agent.models import Prices
-from beam_agent.testing import ScriptedModel, call
+from beam_agent.testing import FunctionModel, ScriptedModel, call
 
 
 def spender(budget, **options):
@@ -53,3 +54,17 @@ async def test_a_child_is_charged_to_its_parents_budget_once():
 def test_a_budget_in_memory_refuses_to_pickle():
     with pytest.raises(TypeError, match="each worker would get the whole"):
         pickle.dumps(spender(Budget(max_tokens=1)))
+
+
+async def test_a_model_that_never_returns_does_not_keep_its_reservation():
+    release, budget = asyncio.Event(), Budget(max_tokens=2000)
+
+    async def deaf(request):
+        with suppress(asyncio.CancelledError):
+            await release.wait()
+        await release.wait()
+
+    brief = Guardrails(max_execution_time_ms=50, timeout_grace_ms=0)
+    await Agent(FunctionModel(deaf), budget=budget, guardrails=brief).run("go")
+    assert (await asyncio.wait_for(spender(budget).run("go"), 10)).ok
+    release.set()

@@ -131,3 +131,14 @@ async def test_when_the_provider_says_too_long_the_run_compresses_and_tries_agai
     run = await Agent(FunctionModel(reply)).run("go", history=chat(50, "word " * 20))
     assert (run.ok, run.iterations, len(run.history)) == (ok, 1, 100)
     assert sum(step.kind == "model" for step in run.trace) < 15
+
+
+async def test_a_servers_own_template_is_not_taken_for_dense_text():
+    model = ScriptedModel([Reply("", [call("t")], Usage(400, 1)), "done"])
+    tools, limits = [tool(lambda: "word " * 400, name="t")], Guardrails(max_context_tokens=1000)
+    assert (await Agent(model, tools=tools, guardrails=limits).run("Read it.")).ok
+
+
+async def test_the_summary_never_pushes_a_goal_that_fits_over_the_limit():
+    agent = Agent(ScriptedModel(["ok"]), guardrails=Guardrails(max_context_tokens=4000))
+    assert (await agent.run("x" * 15_800, history=chat(20, "word " * 20))).ok

@@ -150,3 +150,15 @@ async def test_the_goal_stays_pinned_across_a_suspension():
     run = Run.from_json((await banker.run("the goal")).to_json())
     assert (await banker.resume(run, answer(run, True))).ok
     assert banker.model.requests[-1].messages[0].content == "the goal"
+
+
+async def test_an_outside_result_survives_a_resume_that_cannot_start():
+    run = await agent(call("mail", to="x")).run("go")
+    resumed = await Agent("openai:keyless", tools=[mail]).resume(run, answer(run, "receipt 77"))
+    assert (resumed.error_type, results(resumed)) == ("startup_failed", ["receipt 77"])
+
+
+async def test_an_agent_without_the_approved_tool_refuses_to_resume():
+    run = await agent(PAY).run("go")
+    with pytest.raises(ValueError, match="no tool 'pay'"):
+        await agent(tools=[add]).resume(run, answer(run, True))

@@ -191,7 +191,7 @@ async def test_text_that_no_encoder_takes_still_goes_to_json():
     def listing() -> str:
         return "caf\udce9"
 
-    model = ScriptedModel([call("listing"), Reply("\ud83d", provider_data=object())])
+    model = ScriptedModel([call("listing"), Reply("\ud83d", provider_data=[object(), b"\xff"])])
     run = await Agent(model, tools=[listing]).run("\udc80")
     assert [m["content"] for m in json.loads(run.to_json())["new_messages"]] == [
         "?",

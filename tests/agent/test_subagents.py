@@ -1,9 +1,10 @@
 import asyncio
 import threading
+import time
 
 import pytest
 
-from beam_agent import Agent, Guardrails, ToolContext, tool
+from beam_agent import Agent, Guardrails, ToolContext, telemetry, tool
 from beam_agent.testing import ScriptedModel, call
 from tests.support.checks import MARKER, add, assert_spans_pair
 
@@ -90,7 +91,8 @@ async def test_an_abandoned_tool_can_start_no_child(seen):
     assert (child.model.requests, len(seen.named("run.start"))) == ([], 1)
 
 
-async def test_work_that_outlives_its_tool_starts_runs_of_its_own(seen):
+@pytest.mark.parametrize("divisor", [1, 0])
+async def test_work_that_outlives_its_tool_starts_runs_of_its_own(divisor, seen):
     tasks = []
 
     async def later(goal):
@@ -99,6 +101,7 @@ async def test_work_that_outlives_its_tool_starts_runs_of_its_own(seen):
 
     async def spawn(goal: str) -> None:
         tasks.append(asyncio.create_task(later(goal)))
+        return 1 / divisor
 
     await parent(tool(spawn, name="helper"), max_total_tokens=20).run("go")
     assert (await tasks[0]).ok
@@ -116,3 +119,38 @@ async def test_a_childs_failure_is_a_tool_error_without_its_text(child, error_ty
     run = await parent(child.as_tool()).run("go")
     assert (run.ok, run.messages[2].content) == (True, f"Error: the agent failed ({error_type})")
     assert seen.named("run.stop")[0].metadata["error_type"] == error_type
+    assert (MARKER if error_type == "execution_failed" else "has to wait") in run.trace[1].cause
+
+
+async def test_a_child_left_running_keeps_its_parents_deadline_and_marks_the_usage():
+    tasks = []
+
+    async def spawn(goal: str) -> None:
+        tasks.append(asyncio.create_task(helper("late", delay_s=60).run(goal)))
+        await asyncio.sleep(0)
+
+    run = await parent(
+        tool(spawn, name="helper"), max_execution_time_ms=300, timeout_grace_ms=0
+    ).run("go")
+    assert (run.ok, run.usage.complete) == (True, False)
+    assert (await asyncio.wait_for(tasks[0], 10)).error_type == "execution_timeout"
+
+
+async def test_a_tools_timeout_is_its_childs_deadline():
+    def look(context: ToolContext) -> None:
+        context.deps.append(context.time_left_s)
+
+    child, left = helper(call("look"), "ok", tools=[look]), []
+    await parent(tool(child.as_tool(), timeout_s=5)).run("go", deps=left)
+    assert 0 < left[0] < 5
+
+
+async def test_a_child_in_a_thread_emits_nothing_outside_its_span_when_cancelled(seen):
+    telemetry.attach("slow", "*", lambda event, measurements, metadata: time.sleep(0.0002))
+    for trial in range(40):
+        task = asyncio.ensure_future(parent(by_thread(helper(ADD))).run("go"))
+        await asyncio.sleep(0.002 + trial / 10_000)
+        task.cancel()
+        await asyncio.wait([task])
+    await asyncio.sleep(0.1)
+    assert_spans_pair(seen)

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from beam_agent import Agent, Guardrails, tool
+from beam_agent import Agent, Guardrails, telemetry, tool
 from beam_agent.testing import FunctionModel, ScriptedModel, call
 from tests.support.checks import ROOT, assert_spans_pair, assert_valid_transcript, python
 
@@ -181,3 +181,20 @@ def test_ctrl_c_closes_the_spans_and_ends_the_process(start):
         out, err = process.communicate(timeout=20)
     assert out.split()[::2] == ["beam_agent.tool.exception", "beam_agent.run.exception"]
     assert "KeyboardInterrupt" in err
+
+
+async def test_a_lazy_result_is_read_off_the_loop(release):
+    run = await caller(lambda: (release.wait(60) for _ in "ab"), guardrails=BRIEF).run("go")
+    assert run.error_type == "execution_timeout"
+
+
+async def test_a_handler_can_start_a_run_about_a_timeout():
+    triage, tasks = Agent(ScriptedModel(["noted"])), []
+
+    def on_stop(event, measurements, metadata):
+        if "error_type" in metadata:
+            tasks.append(asyncio.ensure_future(triage.run("why?")))
+
+    telemetry.attach("triage", "beam_agent.run.stop", on_stop)
+    await Agent(ScriptedModel(["late"], delay_s=60), guardrails=BRIEF).run("go")
+    assert (await tasks[0]).ok

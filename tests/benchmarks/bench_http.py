@@ -1,8 +1,6 @@
 """Runs over loopback HTTP. The server is another process, so its CPU time isn't counted."""
 
 import asyncio
-import multiprocessing
-from contextlib import contextmanager
 
 import anthropic
 import openai
@@ -15,7 +13,8 @@ from aiohttp import web
 from beam_agent import Agent, TextDelta
 from beam_agent.models import AnthropicMessages, OpenAIChat, OpenAIResponses
 from tests.support import wire
-from tests.support.server import Server, obliging
+from tests.support.remote import server_process
+from tests.support.server import obliging
 
 from .harness import Row, cpu_each
 
@@ -27,36 +26,19 @@ async def add(a: int, b: int) -> int:
     return a + b
 
 
-def serve(pipe):
-    async def answer(request, body):
-        server.requests.clear()
-        if not body.get("stream"):
-            return obliging
-        count, pause = body["messages"][-1]["content"].split()
-        events = wire.events("chat", ["word "] * int(count))
-        if float(pause):
-            return [each for event in events for each in (event, float(pause))]
-        return web.Response(body=wire.sse(*events), content_type="text/event-stream")
-
-    with Server(answer) as server:
-        pipe.send(server.root)
-        pipe.recv()
+async def answer(request, body):
+    if not body.get("stream"):
+        return obliging
+    count, pause = body["messages"][-1]["content"].split()
+    events = wire.events("chat", ["word "] * int(count))
+    if float(pause):
+        return [each for event in events for each in (event, float(pause))]
+    return web.Response(body=wire.sse(*events), content_type="text/event-stream")
 
 
-@contextmanager
-def server_process():
-    context = multiprocessing.get_context("spawn")
-    here, there = context.Pipe()
-    process = context.Process(target=serve, args=(there,), daemon=True)
-    process.start()
-    yield here.recv()
-    here.send("stop")
-    process.join()
-
-
-def at_once(answer):
+def at_once(ask):
     async def work():
-        answers = await asyncio.gather(*(answer() for _ in range(AT_ONCE)))
+        answers = await asyncio.gather(*(ask() for _ in range(AT_ONCE)))
         assert set(answers) == {"The answer is 42."}
 
     return work
@@ -98,7 +80,7 @@ async def stream_row(model, agno_model, count, pause, target):
 
 
 async def rows():
-    with server_process() as root:
+    with server_process(answer) as root:
         where = {"base_url": f"{root}/v1", "api_key": "none"}
         gpt, claude = "gpt-5-mini", "claude-sonnet-4-5"
         async with (

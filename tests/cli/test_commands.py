@@ -45,7 +45,7 @@ def test_a_failed_run_exits_with_its_cause_on_one_line(server):
 def test_limits_change_an_agent_of_ones_own_and_leave_the_rest(tmp_path):
     (tmp_path / "mine.py").write_text(
         "from beam_agent import Agent, Guardrails, testing\n"
-        "def ping() -> str: return 'pong'\n"
+        "def ping() -> str: return print('noise')\n"
         "model = testing.ScriptedModel([testing.call('ping')], repeat=True)\n"
         "agent = Agent(model, tools=[ping], guardrails=Guardrails(max_tool_calls=3))\n"
     )
@@ -53,6 +53,7 @@ def test_limits_change_an_agent_of_ones_own_and_leave_the_rest(tmp_path):
         done = beam_agent(
             "run", "go", "--agent", f"{source}:agent", "--max-iterations", turns, cwd=tmp_path
         )
+        assert done.stdout == ""
         assert done.stderr.splitlines()[-1].startswith(f"beam-agent: {cause}_reached")
 
 

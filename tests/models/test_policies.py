@@ -9,6 +9,7 @@ import pytest
 from beam_agent import Agent, Guardrails, ModelError, Usage
 from beam_agent.models import CircuitBreaker, Fallback, RateLimit, Retry
 from beam_agent.testing import FunctionModel, ScriptedModel
+from tests.support import wire
 from tests.support.checks import assert_spans_pair
 from tests.support.server import fails, resets, says
 
@@ -150,3 +151,29 @@ async def test_a_fallback_takes_over_under_its_own_policies(seen):
         ("spare", "server_error"),
         ("spare", "circuit_open"),
     ]
+
+
+async def test_a_server_that_never_answers_is_left_for_the_fallback(server, agent_for):
+    server.default = lambda request, body: asyncio.sleep(60)
+    policies = [ONCE, Fallback(ScriptedModel(["ok"]))]
+    run = await agent_for(reply_timeout_s=0.1, agent={"policies": policies}).run("go")
+    assert (run.ok, run.trace[0].error_type, run.usage.complete) == (True, "timeout", False)
+
+
+async def test_broken_streams_count_against_a_token_limit(format, server, agent_for):
+    server.default = wire.events(format, ["word "] * 700, tokens=(9, 1))[:600]
+    limits = {"guardrails": Guardrails(max_total_tokens=1000)}
+    run = await agent_for(format, stream=True, attempts=9, agent=limits).run("go")
+    assert (run.error_type, len(server.requests)) == ("max_total_tokens_reached", 2)
+    assert run.usage.input_tokens == (18 if format == "anthropic" else None)
+
+
+async def test_cancelled_runs_give_their_slots_back(seen):
+    agent = Agent(ScriptedModel(["ok"], repeat=True), policies=[RateLimit(2)])
+    tasks = [asyncio.ensure_future(agent.run("go")) for _ in range(30)]
+    await asyncio.sleep(0.02)
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+    await agent.run("go")
+    assert seen.named("throttled")[-1].measurements["delay"] < 1e9

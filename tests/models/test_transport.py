@@ -247,3 +247,10 @@ def test_a_reply_with_junk_in_any_field_never_crashes_a_run(format, stream, serv
         assert json.loads(run.to_json())["ok"] == run.ok
 
     check()
+
+
+@pytest.mark.parametrize("padding", [200, 1990])
+async def test_no_part_of_a_secret_survives_where_an_error_is_cut(padding, server, agent_for):
+    server.script = [fails(401, f"{'x' * padding} {KEY} ?code={KEY[::-1]}%2B {'x' * 230}")]
+    run = await agent_for(api_key=KEY, base_url=f"{server.url}?code={KEY[::-1]}%2B").run("go")
+    assert KEY[:8] not in run.to_json() and KEY[::-1][:8] not in run.to_json()

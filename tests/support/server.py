@@ -23,10 +23,11 @@ class Server:
     `async def entry(request, body)`, which returns an aiohttp response or another entry.
     """
 
-    def __init__(self, default=None):
+    def __init__(self, default=None, remember=True):
         self.script = []
         self.requests = []
         self.default = default or obliging
+        self._remember = remember
 
     def __enter__(self):
         ready = threading.Event()
@@ -56,8 +57,9 @@ class Server:
 
     async def _handle(self, request):
         body = await request.json()
-        port = request.transport.get_extra_info("peername")[1]
-        self.requests.append(Seen(request.raw_path, dict(request.headers), body, port))
+        if self._remember:
+            port = request.transport.get_extra_info("peername")[1]
+            self.requests.append(Seen(request.raw_path, dict(request.headers), body, port))
         return await play(self.script.pop(0) if self.script else self.default, request, body)
 
 

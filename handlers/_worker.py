@@ -4,7 +4,7 @@ import atexit
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.util import Finalize
 from time import monotonic
 from typing import Any, Generic, TypeVar
@@ -53,6 +53,14 @@ class Worker(Generic[_T]):
         self._start()  # Not on the first item: an exiting interpreter starts no threads.
         _open.add(self)
 
+    def _reset(self) -> None:
+        self.dropped = self._accepted = self._settled = self._wanted = 0
+        self._overflowed = self._failing = False
+        self._queue: deque[_T] = deque()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._thread: threading.Thread | None = None
+
     def put(self, item: _T) -> bool:
         """Queue an item without waiting. Return False if it was dropped."""
         with self._lock:
@@ -76,8 +84,6 @@ class Worker(Generic[_T]):
 
     def flush(self, timeout_s: float = FLUSH_SECONDS) -> bool:
         """Wait until all that was put so far is delivered or dropped. Return False on timeout."""
-        if threading.current_thread() is self._thread:
-            return False
         with self._lock:
             goal = self._wanted = self._accepted
             self._changed.notify_all()
@@ -85,11 +91,12 @@ class Worker(Generic[_T]):
 
     def close(self, timeout_s: float = FLUSH_SECONDS) -> bool:
         """Take no more items, flush, and drop what is left. Return False if anything was."""
-        with self._lock:
-            self._closed = True
-        flushed = self.flush(timeout_s)
+        self._stop_taking()
+        if threading.current_thread() is self._thread:  # From the sink: the rest drains after it.
+            return False
         if self not in _open:
-            return flushed
+            return self.flush(0)
+        flushed = self.flush(timeout_s)
         _open.discard(self)
         with self._lock:
             self.dropped += len(self._queue)
@@ -100,13 +107,10 @@ class Worker(Generic[_T]):
             _log.warning("The %s queue closed %s, with %d dropped", self.name, state, self.dropped)
         return flushed
 
-    def _reset(self) -> None:
-        self.dropped = self._accepted = self._settled = self._wanted = 0
-        self._overflowed = self._failing = False
-        self._queue: deque[_T] = deque()
-        self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
-        self._thread: threading.Thread | None = None
+    def _stop_taking(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._changed.notify_all()
 
     def _start(self) -> None:
         thread = threading.Thread(target=self._serve, name=f"beam-agent-{self.name}", daemon=True)
@@ -154,14 +158,17 @@ def dropped() -> int:
     return sum(worker.dropped for worker in list(_open))
 
 
-@atexit.register
-def _close_all() -> None:
+def close_together(workers: Iterable[Worker[Any]]) -> None:
+    """Close several workers within one time limit."""
     deadline = monotonic() + FLUSH_SECONDS
-    workers = list(_open)
-    for worker in workers:  # Hurry them all first, so that one that hangs costs the others nothing.
-        worker.flush(0)
-    for worker in workers:
+    closing = list(workers)
+    for worker in closing:  # All are told first, so that one that hangs costs the others nothing.
+        worker._stop_taking()
+    for worker in closing:
         worker.close(max(0.0, deadline - monotonic()))
+
+
+atexit.register(close_together, _open)
 
 
 @after_fork

@@ -16,24 +16,30 @@ from ._bus import (
     list_handlers,
     listening,
 )
-from ._names import Pattern, check_name
+from ._names import Pattern, check_name, check_pattern, matches
 from ._span import Span, span, unique_id
+from ._subscription import Event, Subscription, subscribe
 
 __all__ = [
     "HANDLER_FAILURE",
     "Attachment",
+    "Event",
     "Handler",
     "HandlerRow",
     "Pattern",
     "Span",
+    "Subscription",
     "attach",
     "attach_many",
     "check_name",
+    "check_pattern",
     "detach",
     "execute",
     "kind_of",
     "list_handlers",
     "listening",
+    "matches",
     "span",
+    "subscribe",
     "unique_id",
 ]

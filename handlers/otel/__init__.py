@@ -1,0 +1,9 @@
+"""Traces and metrics for runs and pipelines, to OpenTelemetry's GenAI conventions."""
+
+from beam_agent._checks import needs_extra
+
+with needs_extra("otel"):
+    from ._environment import attach_from_environment
+    from ._handler import attach
+
+__all__ = ["attach", "attach_from_environment"]

@@ -1,0 +1,156 @@
+"""The configuration of a pipeline, and the walk through its phases."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
+from itertools import groupby
+from time import monotonic_ns
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from .. import events
+from .._bridge import run_sync
+from ..agent.ledger import Ledger
+from ..agent.spans import Fields, Span
+from ..agent.state import MS
+from ..usage import total
+from .faults import Fault, call, objection
+from .results import PipelineResult, StageResult
+from .stage_run import Share, StageRun
+from .stages import Context, Function, Phase, Stage, check_members, check_part
+
+
+class _Leg(NamedTuple):
+    """A phase's stages with their events' labels. Bare stages are a phase that has no name."""
+
+    phase: Phase
+    stages: list[tuple[Stage, Fields]]
+
+
+@dataclass(frozen=True, eq=False)
+class Pipeline:
+    """Stages in sequence, bare or in phases. Immutable: tasks and threads may share one.
+
+    `gate(result)` has the last word on a pipeline that reached its end: it returns True, False or
+    `Rejected("why")`.
+    """
+
+    name: str
+    stages: Sequence[Stage | Phase]
+    _: KW_ONLY
+    gate: Callable[[PipelineResult], Any] | None = None
+    max_total_tokens: int | None = None
+
+    _legs: list[_Leg] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        check_part(self, "gate")
+        object.__setattr__(self, "stages", check_members(self, Stage, Phase))
+        legs: list[_Leg] = []
+        members: Any
+        for named, members in groupby(self.stages, lambda member: isinstance(member, Phase)):
+            for phase in members if named else [Phase(self.name, list(members))]:
+                place = {"pipeline": self.name, "phase": phase.name if named else None}
+                legs.append(_Leg(phase, [(s, {**place, "stage": s.name}) for s in phase.stages]))
+        _check_distinct("stage", [stage.name for leg in legs for stage in leg.phase.stages])
+        _check_distinct("phase", [each.name for each in self.stages if isinstance(each, Phase)])
+        object.__setattr__(self, "_legs", legs)
+
+    async def run(
+        self, input: Any = None, *, state: Mapping[str, Any] | None = None, deps: Any = None
+    ) -> PipelineResult:
+        """Run the stages. A failure is returned, with the stages so far; only cancellation raises.
+
+        The stages share a copy of `state`. `deps` goes to functions, and to agents' tools.
+        """
+        walk = _Walk(self, input, dict(state or {}), deps)
+        result = await walk.span.guard(walk.run, None)
+        walk.span.stop(_report, result)
+        return result
+
+    def run_sync(self, input: Any = None, **options: Any) -> PipelineResult:
+        """`run`, for synchronous code. It works inside a running event loop too."""
+        return run_sync(partial(self.run, input, **options))
+
+
+class _Walk:
+    """One run of a pipeline. If it is cut short, its span closes the open stage's."""
+
+    def __init__(self, pipeline: Pipeline, input: Any, state: dict[str, Any], deps: Any) -> None:
+        self._pipeline = pipeline
+        self._output = input
+        self._state = state
+        self._results: dict[str, StageResult] = {}
+        self._shared = MappingProxyType(self._results), state, deps
+        parent = Span.enclosing()
+        ledger = Ledger(parent.ledger if parent else None, max_tokens=pipeline.max_total_tokens)
+        self.span = Span.isolated(events.PIPELINE, parent, ledger, {"pipeline": pipeline.name})
+
+    async def run(self) -> PipelineResult:
+        output, gate = None, self._pipeline.gate
+        try:
+            for leg in self._pipeline._legs:
+                await self._phase(leg)
+            output = self._output
+            if gate is not None:
+                candidate = self._result(output)
+                if why := await objection(self.span, gate, candidate, "gate_failed", "the gate"):
+                    raise Fault("gate_failed", why)
+        except Fault as fault:
+            result = self._result(output)
+            result.error_type, result.error = fault.error_type, fault.reason
+            result.traceback = fault.traceback
+            return result
+        return self._result(output)
+
+    async def _phase(self, leg: _Leg) -> None:
+        phase = leg.phase
+        await self._hook(phase.on_enter, "on_enter", phase)
+        try:
+            await self._stages(leg)
+        except GeneratorExit:
+            raise
+        except BaseException:
+            with suppress(Fault):  # The first failure is the one to report.
+                await self._hook(phase.on_exit, "on_exit", phase)
+            raise
+        await self._hook(phase.on_exit, "on_exit", phase)
+
+    async def _stages(self, leg: _Leg) -> None:
+        ledger = Share(self.span.ledger, max_tokens=leg.phase.max_total_tokens)
+        for stage, labels in leg.stages:
+            context = Context(self._output, *self._shared)
+            result = await StageRun(stage, labels, context).run(self.span, ledger)
+            self._results[stage.name] = result
+            if result.error_type is None:
+                self._output = result.output
+            elif stage.on_failure == "abort":
+                reason = f"the stage {stage.name!r} failed: {result.error}"
+                raise Fault("stage_failed", reason, result.traceback)
+
+    async def _hook(self, hook: Function | None, which: str, phase: Phase) -> None:
+        if hook is not None:
+            context = Context(self._output, *self._shared)
+            await call(self.span, hook, context, "hook_failed", f"{which} of {phase.name!r}")
+
+    def _result(self, output: Any) -> PipelineResult:
+        return PipelineResult(
+            self._pipeline.name,
+            output,
+            list(self._results.values()),
+            self._state,
+            total(self.span.ledger.usages),
+            (monotonic_ns() - self.span.started) / MS,
+        )
+
+
+def _check_distinct(kind: str, names: list[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ValueError(f"the {kind} name {name!r} is repeated")
+
+
+def _report(result: PipelineResult) -> tuple[Fields, Fields]:
+    return {}, {"outcome": "ok" if result.ok else "error", "error_type": result.error_type}

@@ -1,0 +1,126 @@
+"""Every name that leaves the process. The GenAI conventions still move; they move only here."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from opentelemetry.metrics import Meter
+
+from .._gauges import create_gauge
+
+INVOKE_AGENT = "invoke_agent"
+CHAT = "chat"
+EXECUTE_TOOL = "execute_tool"
+VERIFY = "verification"
+PIPELINE_SPAN = "pipeline.run"
+STAGE_SPAN = "pipeline.stage"
+
+OPERATION = "gen_ai.operation.name"
+AGENT = "gen_ai.agent.name"
+PROVIDER = "gen_ai.provider.name"
+MODEL = "gen_ai.request.model"
+TOOL = "gen_ai.tool.name"
+TOKEN_TYPE = "gen_ai.token.type"
+FINISH_REASONS = "gen_ai.response.finish_reasons"
+FIRST_CHUNK = "gen_ai.response.time_to_first_chunk"
+ERROR_TYPE = "error.type"
+RUN_ID = "beam_agent.run_id"
+ATTEMPT = "beam_agent.attempt"
+COST_USD = "beam_agent.cost_usd"
+
+# Attributes by the event field that they come from.
+AGENT_LABELS = {"agent": AGENT}
+MODEL_LABELS = {"agent": AGENT, "model": MODEL, "provider": PROVIDER}
+TOOL_LABELS = {"agent": AGENT, "tool": TOOL}
+TOKEN_TYPES = {"input_tokens": "input", "output_tokens": "output"}
+CHAT_USAGE = {
+    "input_tokens": "gen_ai.usage.input_tokens",
+    "output_tokens": "gen_ai.usage.output_tokens",
+    "cached_tokens": "gen_ai.usage.cache_read.input_tokens",
+    "cache_write_tokens": "gen_ai.usage.cache_creation.input_tokens",
+    "reasoning_tokens": "gen_ai.usage.reasoning.output_tokens",
+}
+# Not `gen_ai.usage.*`, or a sum over a trace would count each token twice.
+RUN_USAGE = {field: f"beam_agent.usage.{field}" for field in ("input_tokens", "output_tokens")}
+RUN_RESULT = {field: f"beam_agent.{field}" for field in ("iterations", "tool_calls")}
+STAGE_TOKEN_KINDS = {
+    **TOKEN_TYPES,
+    "cached_tokens": "cached_input",
+    "reasoning_tokens": "reasoning",
+}
+
+Write = Callable[[float, Mapping[str, Any]], None]
+
+
+class Instrument(NamedTuple):
+    """A counter; or a histogram, if it has buckets; or a gauge."""
+
+    name: str
+    unit: str
+    description: str
+    buckets: Sequence[float] | None = None
+    gauge: bool = False
+
+    def on(self, meter: Meter) -> Write:
+        identity = self.name, self.unit, self.description
+        if self.gauge:
+            return create_gauge(meter, *identity).set
+        if self.buckets is None:
+            return meter.create_counter(*identity).add
+        return meter.create_histogram(
+            *identity, explicit_bucket_boundaries_advisory=self.buckets
+        ).record
+
+
+_CALL_SECONDS = [0.01 * 2**n for n in range(14)]
+_RUN_SECONDS = [0.1 * 2**n for n in range(13)]
+_PIPELINE_SECONDS = [0.01 * 2**n for n in range(19)]
+_TOKENS = [4**n for n in range(14)]
+
+CHAT_DURATION = Instrument(
+    "gen_ai.client.operation.duration", "s", "Duration of a call to a model.", _CALL_SECONDS
+)
+CHAT_FIRST_CHUNK = Instrument(
+    "gen_ai.client.operation.time_to_first_chunk", "s", "Wait for a stream to begin.", _CALL_SECONDS
+)
+CHAT_TOKENS = Instrument("gen_ai.client.token.usage", "{token}", "Tokens in a call.", _TOKENS)
+RUN_DURATION = Instrument("gen_ai.invoke_agent.duration", "s", "Duration of a run.", _RUN_SECONDS)
+TOOL_DURATION = Instrument(
+    "gen_ai.execute_tool.duration", "s", "Duration of a tool call.", _CALL_SECONDS
+)
+RUNS = Instrument("beam_agent.runs", "{run}", "Runs that have ended.")
+REJECTIONS = Instrument("beam_agent.guardrail.rejections", "{run}", "Runs that a guardrail ended.")
+COMPRESSIONS = Instrument("beam_agent.context.compressions", "{compression}", "Compressions.")
+COST = Instrument("beam_agent.cost", "{USD}", "Cost of model calls with a known price.")
+DETACHED = Instrument("beam_agent.handlers.detached", "{handler}", "Handlers detached for raising.")
+
+RUNS_IN_FLIGHT = Instrument("beam_agent.runs.in_flight", "{run}", "Runs under way.", gauge=True)
+ABANDONED_THREADS = Instrument(
+    "beam_agent.threads.abandoned", "{thread}", "Threads blocked in abandoned calls.", gauge=True
+)
+DROPPED_ITEMS = Instrument(
+    "beam_agent.handlers.dropped", "{item}", "Items that handlers' queues dropped.", gauge=True
+)
+LOOP_LAG = Instrument("beam_agent.event_loop.lag", "s", "Wait for a turn on the loop.", gauge=True)
+
+PIPELINES_STARTED = Instrument("pipeline.run.started", "", "Pipelines begun.")
+PIPELINES_COMPLETED = Instrument("pipeline.run.completed", "", "Pipelines ended.")
+PIPELINE_DURATION = Instrument(
+    "pipeline.run.duration", "s", "Duration of a pipeline.", _PIPELINE_SECONDS
+)
+STAGES_COMPLETED = Instrument("pipeline.stage.completed", "", "Stages ended or skipped.")
+STAGE_DURATION = Instrument(
+    "pipeline.stage.duration", "s", "Duration of a stage.", _PIPELINE_SECONDS
+)
+STAGE_TOKENS = Instrument("pipeline.stage.tokens", "", "Tokens used in a stage.")
+STAGE_TOOLS_FAILED = Instrument("pipeline.stage.tool.failed", "", "Failed tool calls in a stage.")
+
+
+def rename(fields: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    """Return the fields that are present, as attributes."""
+    return {name: fields[field] for field, name in names.items() if field in fields}
+
+
+def error_type(metadata: Mapping[str, Any]) -> str | None:
+    """Classify a terminal event's failure, if it has one."""
+    error = metadata.get("error_type")
+    return "cancelled" if error and metadata.get("kind") == "exit" else error

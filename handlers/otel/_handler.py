@@ -1,0 +1,97 @@
+"""The one handler that routes events to the tracers and meters."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from opentelemetry.metrics import MeterProvider, get_meter_provider
+from opentelemetry.trace import Tracer, TracerProvider, get_tracer_provider
+
+from beam_agent import telemetry
+from beam_agent._checks import check_label
+
+from .._faults import Faults
+from .._selection import Fields, label
+from ._agents import SPAN_KEY, Agents
+from ._conventions import error_type
+from ._pipelines import Pipelines
+from ._spans import OpenSpans
+
+_OF_THE_BUS = {SPAN_KEY, "system_time", "monotonic_time", "duration", "error_type"}
+
+
+def attach(
+    tracer_provider: TracerProvider | None = None,
+    meter_provider: MeterProvider | None = None,
+    *,
+    spans: str | Iterable[str] = (),
+    meter_name: str = "beam_agent",
+    tracer_name: str | None = None,
+    pipeline_meter_name: str = "beam_agent.pipelines",
+    pipeline_tracer_name: str | None = None,
+    on_detach: Callable[[], object] | None = None,
+) -> telemetry.Attachment:
+    """Report runs and pipelines through the providers, or else the global ones.
+
+    Each `telemetry.span` at or below a prefix in `spans` becomes a span too, with its metadata.
+    A tracer's name defaults to its meter's. The providers stay the caller's to shut down, which
+    `on_detach` may do.
+    """
+    tracers, meters = (
+        tracer_provider or get_tracer_provider(),
+        meter_provider or get_meter_provider(),
+    )
+    if not isinstance(tracers, TracerProvider) or not isinstance(meters, MeterProvider):
+        raise TypeError("attach takes a TracerProvider and then a MeterProvider")
+    prefixes = [spans] if isinstance(spans, str) else spans
+    patterns = [telemetry.check_pattern(each).removesuffix(".*") + ".*" for each in prefixes]
+    tracer = tracers.get_tracer(check_label("tracer_name", tracer_name or meter_name))
+    open_spans = OpenSpans()
+    pipelines = Pipelines(
+        open_spans,
+        tracers.get_tracer(pipeline_tracer_name or pipeline_meter_name),
+        meters.get_meter(check_label("pipeline_meter_name", pipeline_meter_name)),
+    )
+    meter = meters.get_meter(check_label("meter_name", meter_name))
+    agents = Agents(open_spans, tracer, meter, pipelines.tool_failed)
+    routes = {**agents.routes(), **pipelines.routes()}
+    own_span = partial(_own_span, open_spans, tracer)
+    faults = Faults("The OpenTelemetry handler")
+
+    def handle(event: str, measurements: Fields, metadata: Fields) -> None:
+        try:
+            if route := routes.get(event):
+                route(measurements, metadata)
+            else:
+                own_span(event, measurements, metadata)
+        except Exception as error:
+            faults.report(error)
+
+    def close() -> None:
+        try:
+            open_spans.end_all()
+        except Exception as error:
+            faults.report(error)
+        if on_detach:
+            on_detach()
+
+    # The bus refuses a repeated id, and a second handler on these providers would count twice.
+    name = f"beam_agent.otel-{id(tracers):x}-{id(meters):x}"
+    return telemetry.attach_many(name, [*routes, *patterns], handle, on_detach=close)
+
+
+def _own_span(
+    spans: OpenSpans, tracer: Tracer, event: str, measurements: Fields, metadata: Fields
+) -> None:
+    name, _, phase = event.rpartition(".")
+    if (key := metadata.get(SPAN_KEY)) is None:
+        return
+    attributes = {
+        str(field): label(value) if isinstance(value, str) else value
+        for field, value in (*metadata.items(), *measurements.items())
+        if isinstance(value, str | int | float) and field not in _OF_THE_BUS
+    }
+    if phase == "start":
+        spans.start(key, tracer, name, attributes)
+    elif phase in ("stop", "exception"):
+        error = error_type(metadata)
+        spans.end(key, attributes, label(error) if error else None)

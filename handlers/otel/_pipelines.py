@@ -1,0 +1,91 @@
+"""A pipeline's events as spans and metrics."""
+
+from typing import cast
+
+from opentelemetry.context import create_key
+from opentelemetry.metrics import Meter
+from opentelemetry.trace import Tracer
+
+from beam_agent import events
+from beam_agent.events import Termination
+
+from .._selection import MISSING, Fields
+from . import _conventions as names
+from ._agents import SPAN_KEY, Routes, span_routes
+from ._conventions import error_type
+from ._spans import OpenSpans
+
+# Everything inside a stage inherits its tags through the context, sub-agents' tools included.
+_STAGE = create_key("beam_agent.stage")
+
+
+class Pipelines:
+    def __init__(self, spans: OpenSpans, tracer: Tracer, meter: Meter) -> None:
+        self._spans = spans
+        self._tracer = tracer
+        self._started = names.PIPELINES_STARTED.on(meter)
+        self._completed = names.PIPELINES_COMPLETED.on(meter)
+        self._duration = names.PIPELINE_DURATION.on(meter)
+        self._stage_completed = names.STAGES_COMPLETED.on(meter)
+        self._stage_duration = names.STAGE_DURATION.on(meter)
+        self._tokens = names.STAGE_TOKENS.on(meter)
+        self._tools_failed = names.STAGE_TOOLS_FAILED.on(meter)
+
+    def routes(self) -> Routes:
+        return {
+            **span_routes(events.PIPELINE, self._start, self._end),
+            **span_routes(events.STAGE, self._stage_start, self._stage_end),
+            events.STAGE_SKIPPED.name: self._stage_skipped,
+            events.STAGE_USAGE.name: self._stage_usage,
+        }
+
+    def tool_failed(self, metadata: Fields) -> None:
+        """Count a failed call against the stage that it ran in, if any."""
+        tool = self._spans.get(metadata[SPAN_KEY])
+        if tool and (stage := cast("Fields | None", tool.get(_STAGE))):
+            self._tools_failed(1, {**stage, "tool_name": metadata.get("tool", MISSING)})
+
+    def _start(self, _: Fields, metadata: Fields) -> None:
+        tags = {"pipeline_name": metadata["pipeline"]}
+        self._spans.start(metadata[SPAN_KEY], self._tracer, names.PIPELINE_SPAN, tags)
+        self._started(1, tags)
+
+    def _end(self, measurements: Fields, metadata: Fields) -> None:
+        tags = {"pipeline_name": metadata["pipeline"], "outcome": _outcome(metadata)}
+        self._completed(1, tags)
+        self._duration(measurements["duration"] / 1e9, tags)
+        self._spans.end(metadata[SPAN_KEY], tags, error_type(metadata))
+
+    def _stage_start(self, _: Fields, metadata: Fields) -> None:
+        key, tags, inherited = metadata[SPAN_KEY], _placed(metadata), {_STAGE: _stage(metadata)}
+        self._spans.start(key, self._tracer, names.STAGE_SPAN, tags, inherited=inherited)
+
+    def _stage_end(self, measurements: Fields, metadata: Fields) -> None:
+        tags = {**_placed(metadata), "outcome": _outcome(metadata)}
+        self._stage_duration(measurements["duration"] / 1e9, tags)
+        error = error_type(metadata)
+        unstated = Termination.CANCELLED if error == "cancelled" else Termination.UNSPECIFIED
+        tags = {**tags, "termination_cause": metadata.get("termination_cause", unstated.value)}
+        self._stage_completed(1, tags)
+        self._spans.end(metadata[SPAN_KEY], tags, error)
+
+    def _stage_skipped(self, _: Fields, metadata: Fields) -> None:
+        ending = {"outcome": "Skipped", "termination_cause": Termination.SKIPPED.value}
+        self._stage_completed(1, {**_placed(metadata), **ending})
+
+    def _stage_usage(self, measurements: Fields, metadata: Fields) -> None:
+        for field, kind in names.STAGE_TOKEN_KINDS.items():
+            if tokens := measurements.get(field):
+                self._tokens(tokens, {**_stage(metadata), "token_kind": kind})
+
+
+def _stage(metadata: Fields) -> Fields:
+    return {"pipeline_name": metadata["pipeline"], "stage_name": metadata["stage"]}
+
+
+def _placed(metadata: Fields) -> Fields:
+    return {**_stage(metadata), "phase_name": metadata.get("phase", MISSING)}
+
+
+def _outcome(metadata: Fields) -> str:
+    return "Succeeded" if metadata.get("outcome") == "ok" else "Failed"

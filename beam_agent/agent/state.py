@@ -173,8 +173,9 @@ class RunState:
         """Raise unless the limits leave room for another model turn."""
         if breach := before_turn(self.limits, self.iteration, self.most_repeats):
             raise self.reject(breach, phase)
-        self.check_time(phase)
-        self.check_spending(phase)
+        if self.ledger.capped or monotonic_ns() >= self.ledger.deadline:
+            self.check_time(phase)
+            self.check_spending(phase)
 
     def check_time(self, phase: str) -> None:
         if (now := monotonic_ns()) >= self.ledger.deadline:
@@ -230,19 +231,19 @@ class RunState:
             self.verification.status if self.verification else "not_run",
             self.answer,
             self.output,
-            iterations=self.iteration - self.prior.iterations,
-            tool_calls=self.tool_calls - self.prior.tool_calls,
-            usage=self.ledger.usage(),
-            duration_ms=self.elapsed_ms(),
-            history=self.history,
-            new_messages=self.new_messages.copy(),
-            trace=self.trace.copy(),
-            compressed=self._conversation() if self.compressed else None,
+            failure.error_type if failure else None,
+            failure.reason if failure else None,
+            self.iteration - self.prior.iterations,
+            self.tool_calls - self.prior.tool_calls,
+            self.ledger.usage(),
+            self.elapsed_ms(),
+            self.history,
+            self.new_messages.copy(),
+            self.trace.copy(),
+            self._conversation() if self.compressed else None,
+            failure.traceback if failure else None,
         )
-        if failure is not None:
-            run.error_type, run.error = failure.error_type, failure.reason
-            run.traceback = failure.traceback
-        elif self.pending:
+        if self.pending and not failure:
             run.execution_status, run.pending = "suspended", self.pending
             run.checkpoint = self._checkpoint()
         return run

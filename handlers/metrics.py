@@ -26,7 +26,7 @@ _TIME = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "min": 60 * 10**9}
 _SIZE = {"By": 1, "kBy": 10**3, "MBy": 10**6, "GBy": 10**9, "KiBy": 2**10, "MiBy": 2**20}
 _TIME_BUCKETS_NS = [int(step * 10**power) for power in range(5, 12) for step in (1, 2.5, 5)]
 _INSTRUMENT_NAME = re.compile(r"[A-Za-z][\w./-]{0,254}", re.ASCII)
-_MAX_SERIES = 2000
+_MAX_SERIES = 1000
 
 
 class Options(TypedDict, total=False):

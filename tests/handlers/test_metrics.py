@@ -1,0 +1,136 @@
+import pytest
+from beam_agent.handlers import metrics
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from beam_agent import telemetry
+from tests.support.otel import Sdk
+
+
+def recorded(definitions, *events):
+    sdk = Sdk()
+    attachment = metrics.attach(definitions, sdk.meters)
+    for measurements, metadata in events:
+        telemetry.execute("app.query", measurements, metadata)
+    assert attachment.detach(), "the handler was detached by a fault"
+    return sdk
+
+
+def test_the_four_kinds():
+    sdk = recorded(
+        [
+            metrics.counter("app.query.count", tags=["table"]),
+            metrics.sum("app.query.rows", tags=["table"], description="Rows read."),
+            metrics.last_value("app.newest", event="app.query", measurement="rows"),
+            metrics.distribution("app.query.duration", unit="ms", buckets=[1, 10]),
+        ],
+        ({"rows": 3, "duration": 500_000}, {"table": "a"}),
+        ({"rows": 4, "duration": 5_000_000}, {"table": "a"}),
+        ({"rows": 1, "duration": 50_000_000}, {"table": "b"}),
+    )
+    assert sdk.values("app.query.count", "table") == {("a",): 2, ("b",): 1}
+    assert sdk.values("app.query.rows", "table") == {("a",): 7, ("b",): 1}
+    assert sdk.values("app.newest") == sdk.values("app.newest") == {(): 1}
+    [point] = sdk.points("app.query.duration")
+    assert (point.sum, tuple(point.bucket_counts)) == (55.5, (1, 1, 1))
+    assert sdk.metrics()["app.query.duration"].unit == "ms"
+
+
+@pytest.mark.parametrize(
+    ("unit", "reported", "value"),
+    [
+        ("s", "s", 2e-6),
+        (("ms", "s"), "s", 2),
+        (("kBy", "By"), "By", 2_000_000),
+        ("{row}", "{row}", 2000),
+    ],
+)
+def test_units_convert(unit, reported, value):
+    sdk = recorded([metrics.sum("app.query.n", unit=unit)], ({"n": 2000}, {}))
+    assert (sdk.metrics()["app.query.n"].unit, sdk.values("app.query.n")) == (reported, {(): value})
+
+
+@pytest.mark.parametrize("unit", ["", "ms", "s"])
+def test_default_buckets_tell_durations_apart_in_any_unit(unit):
+    events = [({"duration": 10**power}, {}) for power in range(6, 12)]
+    sdk = recorded([metrics.distribution("app.query.duration", unit=unit)], *events)
+    assert max(sdk.points("app.query.duration")[0].bucket_counts) == 1
+
+
+def test_filters_and_derived_values():
+    sdk = recorded(
+        [
+            metrics.counter("app.query.hits", keep={"cached": True}),
+            metrics.counter("app.query.misses", keep=lambda metadata: not metadata["cached"]),
+            metrics.counter("app.query.big", keep=lambda _, measurements: measurements["n"] > 1),
+            metrics.sum("app.query.twice", measurement=lambda numbers, _: 2 * numbers["n"]),
+            metrics.sum("app.query.n", signed=True),
+            metrics.counter(
+                "app.query.by", tags=["from"], tag_values=lambda m: {"from": int(m["cached"])}
+            ),
+        ],
+        ({"n": -7}, {"cached": True}),
+        ({"n": 2}, {"cached": False}),
+        ({"n": 3}, {"cached": False}),
+    )
+    totals = [sdk.values(f"app.query.{n}")[()] for n in ("hits", "misses", "big", "twice", "n")]
+    assert totals == [1, 2, 2, 10, -2]
+    assert sdk.values("app.query.by", "from") == {("1",): 1, ("0",): 2}
+
+
+def test_missing_and_bad_values_detach_nothing_and_spare_the_other_metrics(caplog):
+    sdk = recorded(
+        [
+            metrics.counter("app.query.broken", keep=lambda metadata: metadata["absent"]),
+            metrics.sum("app.query.n", tags=["table"]),
+        ],
+        *[({"n": n}, {}) for n in (None, "3", float("nan"), -1, 2)],
+        ({}, {"table": "a"}),
+        ({"n": 1}, {"table": ["un", "hashable"]}),
+    )
+    assert sdk.values("app.query.n", "table") == {("(none)",): 2, ("['un', 'hashable']",): 1}
+    assert caplog.text.count("app.query.broken failed") == 1
+    assert "the measurement must be a number" in caplog.text
+
+
+@settings(max_examples=30)
+@given(st.integers(1, 5), st.lists(st.integers(0, 12), min_size=1, max_size=40))
+def test_tag_values_are_capped_and_no_event_is_lost(cap, users):
+    counter = metrics.counter("app.query.count", tags=["user"], max_tag_values=cap)
+    found = recorded([counter], *[({}, {"user": u}) for u in users]).values(counter.name, "user")
+    assert sum(found.values()) == len(users)
+    found.pop(("(other)",), None)
+    assert found == {(str(u),): users.count(u) for u in list(dict.fromkeys(users))[:cap]}
+
+
+def test_combinations_of_tags_are_capped_too():
+    events = [({}, {"a": n // 100, "b": n % 100}) for n in range(3000)]
+    sdk = recorded([metrics.counter("app.query.count", tags=["a", "b"])], *events)
+    found = sdk.values("app.query.count", "a", "b")
+    assert (len(found), found["(other)", "(other)"]) == (1001, 2000)
+
+
+def test_a_last_value_follows_a_second_attachment():
+    sdk = Sdk()
+    for depth in (1, 2):
+        with metrics.attach([metrics.last_value("app.queue.depth")], sdk.meters):
+            telemetry.execute("app.queue", {"depth": depth})
+        assert sdk.values("app.queue.depth") == {(): depth}
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: metrics.counter("count"), "names no event"),
+        (lambda: metrics.counter("9.lives"), "start with a letter"),
+        (lambda: metrics.counter("a.b", tags="table"), "tags must be a list"),
+        (lambda: metrics.counter("a.b", keep=lambda: True), "keep takes"),
+        (lambda: metrics.sum("a.b", unit=("s", "By")), "unit must be"),
+        (lambda: metrics.distribution("a.b", buckets=[2, 1]), "rising"),
+        (lambda: metrics.attach([metrics.sum("a.b"), metrics.counter("a.b")]), "two metrics"),
+        (lambda: metrics.attach(metrics.sum("a.b")), "takes a list"),
+    ],
+)
+def test_bad_definitions_are_named(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()

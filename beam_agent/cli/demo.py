@@ -1,25 +1,36 @@
 """`beam-agent demo`."""
 
 import logging
+import os
 from contextlib import nullcontext
+from importlib.metadata import entry_points
+from queue import SimpleQueue
+from tempfile import TemporaryDirectory
+from typing import Annotated
 
+from cyclopts import Parameter
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from .. import telemetry
+from .._bridge import Job
 from .._checks import UsageError
 from .._text import one_line
 from ..agent.run import Run
 from ..models import Model
-from .loading import load_model
+from .loading import attach_handlers, load_model
 from .scenes import SCENES, Scene
 from .timeline import Timeline
 
 
 def demo(
-    *, model: str | None = None, base_url: str | None = None, api_key_env: str | None = None
+    *,
+    model: str | None = None,
+    base_url: str | None = None,
+    api_key_env: str | None = None,
+    dashboard: Annotated[bool, Parameter(negative=())] = False,
 ) -> int:
     """Show five short runs. It needs no key and no server.
 
@@ -27,7 +38,12 @@ def demo(
         model: A real model to use instead of the scripted one, such as openai:gpt-5-mini.
         base_url: A compatible server for that model.
         api_key_env: The environment variable that holds that server's key.
+        dashboard: Keep scripted runs going instead, and open the dashboard on them.
     """
+    if dashboard:
+        if model or base_url:
+            raise UsageError("--dashboard runs without end, so it takes no real model")
+        return _show_dashboard()
     if base_url and not model:
         raise UsageError("--base-url needs a --model")
     real = load_model(model, base_url, api_key_env) if model else None
@@ -47,6 +63,23 @@ def demo(
         f"{timeline.events} events; none holds a goal, an argument, a result or an answer."
     )
     return int(all(run.error_type in ("startup_failed", "execution_failed") for run in runs))
+
+
+def _show_dashboard() -> int:
+    from .traffic import generate
+
+    serve = entry_points(group="beam_agent.commands")["dashboard"].load()
+    print("The models are scripted, and so are their delays and token counts. Ctrl-C stops.")
+    logging.getLogger("beam_agent.telemetry").addHandler(logging.NullHandler())
+    with TemporaryDirectory(prefix="beam-agent-demo-") as folder:
+        store = os.path.join(folder, "history.db")
+        with attach_handlers([f"history={store}"]), _broken_handler():
+            traffic = Job(generate, SimpleQueue())
+            try:
+                serve(store=store, port=0, range="5m", open=True)
+            finally:
+                traffic.cancel()
+    return 0
 
 
 def _play(scene: Scene, model: Model | None, console: Console) -> Run:

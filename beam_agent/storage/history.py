@@ -1,0 +1,100 @@
+"""Run history: one row for each span or point event, which a span's end fills in."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Connection,
+    Index,
+    Table,
+    Text,
+    bindparam,
+    select,
+    text,
+    tuple_,
+)
+from sqlalchemy.dialects import postgresql, sqlite
+
+from .schema import Key, metadata, now_ms
+
+HEARTBEAT_SECONDS = 5.0
+LOST_AFTER_MS = 30_000
+"""A run whose process hasn't vouched for it in this long is no longer in flight."""
+
+KINDS = (
+    *("run", "pipeline", "stage", "model", "tool", "verification"),
+    *("compression", "rejection", "policy", "skip", "detachment", "drop"),
+)
+_CHUNK = 5000
+_NESTED = text("parent_id IS NOT NULL")
+
+history = Table(
+    "beam_agent_history",
+    metadata,
+    Column("run_id", Key, primary_key=True),
+    Column("id", Key, primary_key=True),  # Empty for the run or the pipeline itself.
+    Column("parent_id", Key),
+    Column("kind", Key, nullable=False),
+    Column("agent", Key, nullable=False),
+    Column("name", Key, nullable=False),
+    Column("status", Key, nullable=False),
+    Column("error", Key),
+    Column("started_us", BigInteger, nullable=False),
+    Column("duration_us", BigInteger),
+    Column("overhead_us", BigInteger),
+    Column("input_tokens", BigInteger),
+    Column("output_tokens", BigInteger),
+    Column("cost_nano_usd", BigInteger),
+    Column("seen_ms", BigInteger, nullable=False),
+    Column("details", Text, nullable=False),  # The event's other fields, as JSON.
+    Index("beam_agent_history_by_time", "kind", "started_us"),
+    Index(  # Totals by name are read from this alone, in order.
+        "beam_agent_history_by_name",
+        *("kind", "name", "started_us", "agent", "error", "duration_us"),
+        *("input_tokens", "output_tokens", "cost_nano_usd"),
+    ),
+    Index(
+        "beam_agent_history_by_parent", "parent_id", sqlite_where=_NESTED, postgresql_where=_NESTED
+    ),
+)
+_c = history.c
+_VOUCH = history.update().where(_c.run_id == bindparam("key"), _c.id == "").values(seen_ms=now_ms())
+
+
+def save(rows: Sequence[dict[str, Any]], connection: Connection) -> None:
+    """Insert rows, or complete those of spans that had begun. Saving twice changes nothing."""
+    if rows:
+        connection.execute(_upsert(connection.dialect.name), rows)
+
+
+@functools.cache
+def _upsert(dialect: str) -> Any:
+    insert = (
+        (sqlite if dialect == "sqlite" else postgresql).insert(history).values(seen_ms=now_ms())
+    )
+    ending = ["status", "error", "duration_us", "overhead_us", "details"]
+    ending += ["input_tokens", "output_tokens", "cost_nano_usd"]
+    return insert.on_conflict_do_update(
+        index_elements=["run_id", "id"], set_={name: insert.excluded[name] for name in ending}
+    )
+
+
+def vouch_for(run_ids: Sequence[str], connection: Connection) -> None:
+    connection.execute(_VOUCH, [{"key": id} for id in run_ids])
+
+
+def start_of_newest(count: int, connection: Connection) -> int:
+    """Return when the `count`th newest run began, or 0 if there are fewer."""
+    starts = select(_c.started_us).where(_c.kind == "run").order_by(_c.started_us.desc())
+    return connection.scalar(starts.offset(count - 1).limit(1)) or 0
+
+
+def forget_some(before_us: int, connection: Connection) -> bool:
+    """Delete older rows, few enough to keep no writer waiting. Return whether more may remain."""
+    old = select(_c.run_id, _c.id).where(_c.kind.in_(KINDS), _c.started_us < before_us)
+    chunk = old.limit(_CHUNK).with_for_update(skip_locked=True)
+    deletion = history.delete().where(tuple_(_c.run_id, _c.id).in_(chunk))
+    return connection.execute(deletion).rowcount == _CHUNK

@@ -26,7 +26,7 @@ class DecodeRecords(beam.PTransform[Any, Any]):
             raise TypeError("name the kinds to decode: ToolIntent, ToolResult or Approval")
         self._kinds = kinds
 
-    def expand(self, texts: PCollection[Any]) -> Decoded:
+    def expand(self, texts: PCollection[Any]) -> Any:
         out = texts | beam.FlatMap(_decode, self._kinds).with_outputs("dead", main="records")
         return Decoded(out.records, out.dead)
 

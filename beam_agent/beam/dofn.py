@@ -82,7 +82,8 @@ class RunGoals(beam.PTransform[Any, Any]):
         super().__init__()
         self._dofn = AgentDoFn(agent, concurrency, **options)
 
-    def expand(self, elements: PCollection[Any]) -> Runs:
+    def expand(self, elements: PCollection[Any]) -> Any:
+        """Return `Runs`. Beam would take that annotation for an element type, and warn."""
         # Filters and not tags, which the Dask runner merges into one output.
         pairs = elements | beam.ParDo(self._dofn)
         return Runs(

@@ -17,6 +17,7 @@ from .._threads import invoke
 from ..agent.signature import explain
 from ..agent.tools import Tool, Toolbox, ToolContext, ToolError
 from ..storage import Store, StoreError, effects
+from ..storage.grouping import write_grouped
 from ..telemetry import unique_id
 from ..usage import NANO
 from .flight import OverlappingDoFn
@@ -65,9 +66,9 @@ class Effector:
         return await asyncio.shield(task)
 
     async def _settle(self, intent: ToolIntent) -> ToolResult:
-        lease = effects.Lease(intent.intent_id, unique_id(), self._lease_ms)
-        claim, pause = partial(effects.claim, lease, intent.expires_at_ms), _FIRST_POLL_S
-        while (claimed := await self._store.write(claim)) is None:
+        lease = effects.Lease(intent.intent_id, unique_id(), self._lease_ms, intent.expires_at_ms)
+        pause = _FIRST_POLL_S
+        while (claimed := await write_grouped(self._store, effects.claim, lease)) is None:
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_POLL_S)
         if isinstance(claimed, bytes):
@@ -75,7 +76,7 @@ class Effector:
         renewal = asyncio.create_task(self._keep_renewing(lease))
         try:
             result = await self._perform(intent, attempt=claimed)
-            return ToolResult.from_json(await self._record(lease, result))
+            return ToolResult.from_json(await self._record(lease._replace(result=result)))
         finally:
             renewal.cancel()
 
@@ -85,17 +86,14 @@ class Effector:
             with suppress(StoreError):
                 await self._store.write(partial(effects.renew, lease), durable=False)
 
-    async def _record(self, lease: effects.Lease, result: bytes) -> bytes:
+    async def _record(self, lease: effects.Lease) -> bytes:
         """The effect has happened, so ride out the store's trouble for as long as a lease lasts."""
-        finish, deadline = (
-            partial(effects.finish, lease, result),
-            monotonic() + self._lease_ms / 1000,
-        )
+        deadline = monotonic() + self._lease_ms / 1000
         while monotonic() < deadline:
             with suppress(StoreError):
-                return await self._store.write(finish)
+                return await write_grouped(self._store, effects.finish, lease)
             await asyncio.sleep(_LONGEST_POLL_S / 4)
-        return await self._store.write(finish)
+        return await write_grouped(self._store, effects.finish, lease)
 
     async def _perform(self, intent: ToolIntent, attempt: int) -> bytes:
         result = partial(ToolResult, intent.intent_id, key=intent.key)

@@ -1,6 +1,8 @@
 """Work that a DoFn has handed to the background loop, and takes back on its own thread."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
@@ -13,6 +15,8 @@ from .._checks import check_count
 _Tag = TypeVar("_Tag")
 _T = TypeVar("_T")
 
+_STARTS_AT_ONCE = 8
+
 
 class Flight(Generic[_Tag, _T]):
     """The jobs of one bundle. Each lands with the tag that it was started with."""
@@ -20,9 +24,10 @@ class Flight(Generic[_Tag, _T]):
     def __init__(self) -> None:
         self._tags: dict[Job[_T], _Tag] = {}
         self._done: SimpleQueue[Job[_T]] = SimpleQueue()
+        self._gate = asyncio.Semaphore(_STARTS_AT_ONCE)
 
     def start(self, tag: _Tag, work: Callable[[], Awaitable[_T]]) -> None:
-        self._tags[Job(work, self._done)] = tag
+        self._tags[Job(partial(_paced, self._gate, work), self._done)] = tag
 
     def land(self, leaving: int) -> Iterator[tuple[_Tag, _T]]:
         """Yield the jobs that have ended, and wait for more until only `leaving` are left."""
@@ -41,6 +46,14 @@ class Flight(Generic[_Tag, _T]):
 
     # The bundle-based runner drops a failed bundle's DoFn without calling its teardown.
     __del__ = cancel
+
+
+async def _paced(gate: asyncio.Semaphore, work: Callable[[], Awaitable[_T]]) -> _T:
+    # Jobs that start in one turn of the loop stay in step, each waiting for all the others at
+    # every await. A few at a time, the first are with their model while the rest are starting.
+    async with gate:
+        await asyncio.sleep(0)
+    return await work()
 
 
 class OverlappingDoFn(beam.DoFn):

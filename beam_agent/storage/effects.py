@@ -1,6 +1,7 @@
 """Who is running each side effect, and what came of it."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from sqlalchemy import (
     BigInteger,
@@ -10,7 +11,6 @@ from sqlalchemy import (
     LargeBinary,
     Table,
     Text,
-    bindparam,
     func,
     select,
     update,
@@ -30,54 +30,71 @@ effects = Table(
     Column("keep_until_ms", BigInteger, nullable=False, index=True),
 )
 
-_THIS = effects.c.id == bindparam("effect")
-_UNTIL = now_ms() + bindparam("lease_ms", type_=BigInteger)
-_RESULT = select(effects.c.result).where(_THIS)
-_RENEW = update(effects).where(_THIS, effects.c.holder == bindparam("me"))
-_RENEW = _RENEW.values(held_until_ms=_UNTIL)
-_FINISH = (
-    update(effects)
-    .where(_THIS)
-    .values(result=func.coalesce(effects.c.result, bindparam("outcome", type_=LargeBinary)))
-    .returning(effects.c.result)
-)
-
 
 class Lease(NamedTuple):
-    """One caller's bid to run an effect. The field names are the statements' parameters."""
+    """One caller's bid to run an effect. It brings the `result` once it has one."""
 
-    effect: str
-    me: str
+    id: str
+    holder: str
     lease_ms: int
+    expires_at_ms: int
+    result: bytes | None = None
 
 
-def claim(lease: Lease, expires_at_ms: int, connection: Connection) -> int | bytes | None:
-    """Take the lease and return the attempt's number; or return the effect's stored result.
+def claim(leases: Sequence[Lease], connection: Connection) -> list[int | bytes | None]:
+    """For each lease: take it and return the attempt's number, or return the stored result.
 
-    Return None while someone else holds it.
+    Return None for one that someone else holds.
     """
-    sweep_sometimes(connection, effects)
-    statement = (
-        upsert(connection, effects)
-        .values(id=lease.effect, holder=lease.me, held_until_ms=_UNTIL, attempts=1)
-        .values(keep_until_ms=expires_at_ms + KEEP_MS)
-        .on_conflict_do_update(
-            index_elements=effects.primary_key,
-            set_={"holder": lease.me, "held_until_ms": _UNTIL, "attempts": effects.c.attempts + 1},
-            where=effects.c.result.is_(None) & (effects.c.held_until_ms < now_ms()),
-        )
-        .returning(effects.c.attempts)
+    insert = upsert(connection, effects)
+    taken = _upsert(
+        connection,
+        insert,
+        leases,
+        set_={
+            "holder": insert.excluded.holder,
+            "held_until_ms": insert.excluded.held_until_ms,
+            "attempts": effects.c.attempts + 1,
+        },
+        where=effects.c.result.is_(None) & (effects.c.held_until_ms < now_ms()),
     )
-    if attempt := connection.scalar(statement, {"lease_ms": lease.lease_ms}):
-        return int(attempt)
-    result: bytes | None = connection.scalar(_RESULT, {"effect": lease.effect})
-    return result
+    won = {row.holder: row.attempts for row in taken}
+    results = {}
+    if lost := [lease.id for lease in leases if lease.holder not in won]:
+        rows = connection.execute(select(effects).where(effects.c.id.in_(lost)))
+        results = {row.id: row.result for row in rows}
+    sweep_sometimes(connection, effects, len(leases))
+    return [won.get(lease.holder) or results.get(lease.id) for lease in leases]
 
 
 def renew(lease: Lease, connection: Connection) -> None:
-    connection.execute(_RENEW, lease._asdict())
+    mine = update(effects).where(effects.c.id == lease.id, effects.c.holder == lease.holder)
+    connection.execute(mine.values(held_until_ms=now_ms() + lease.lease_ms))
 
 
-def finish(lease: Lease, result: bytes, connection: Connection) -> bytes:
-    """Store `result`, unless there is one already. Return whichever is stored."""
-    return connection.scalar(_FINISH, {"effect": lease.effect, "outcome": result}) or result
+def finish(leases: Sequence[Lease], connection: Connection) -> list[bytes]:
+    """Store each result, unless its effect has one already. Return whichever is stored."""
+    insert = upsert(connection, effects)
+    first = func.coalesce(effects.c.result, insert.excluded.result)
+    stored = {
+        row.id: row.result for row in _upsert(connection, insert, leases, set_={"result": first})
+    }
+    return [stored[lease.id] for lease in leases]
+
+
+def _upsert(connection: Connection, insert: Any, leases: Sequence[Lease], **conflict: Any) -> Any:
+    now = connection.execute(select(now_ms())).scalar_one()
+    # One row for each id, as PostgreSQL demands, and in one order, so that no two deadlock.
+    rows = [
+        {
+            "id": id,
+            "holder": lease.holder,
+            "held_until_ms": now + lease.lease_ms,
+            "attempts": 1,
+            "result": lease.result,
+            "keep_until_ms": lease.expires_at_ms + KEEP_MS,
+        }
+        for id, lease in sorted({lease.id: lease for lease in leases}.items())
+    ]
+    statement = insert.on_conflict_do_update(index_elements=effects.primary_key, **conflict)
+    return connection.execute(statement.returning(effects), rows).all()

@@ -10,14 +10,14 @@ from .schema import now_ms
 
 KEEP_MS = 7 * 24 * 3600 * 1000
 
-_ONE_WRITE_IN = 64
-_ROWS = 4 * _ONE_WRITE_IN
+_ONE_WRITE_IN = 500
+_ROWS = 2 * _ONE_WRITE_IN
 _dice = random.SystemRandom()  # The global generator may be seeded, and is the application's.
 
 
-def sweep_sometimes(connection: Connection, table: Table) -> None:
+def sweep_sometimes(connection: Connection, table: Table, written: int = 1) -> None:
     """Now and then delete rows past `keep_until_ms`, faster on average than writes add them."""
-    if _dice.randrange(_ONE_WRITE_IN) == 0:
+    if _dice.randrange(_ONE_WRITE_IN) < written:
         connection.execute(_sweep(table))
 
 

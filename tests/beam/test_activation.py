@@ -8,7 +8,7 @@ import pytest
 
 from beam_agent import Agent, Message, ModelError, Reply, RunError, ToolError, Usage, tool
 from beam_agent.beam import AgentConfig, Approval, Complete, Suspend, ToolResult
-from beam_agent.beam.keyed.state import KeyState
+from beam_agent.beam.keyed.state import Event, KeyState
 from beam_agent.models import Fallback, OpenAIChat, Prices, Retry
 from beam_agent.storage import longterm
 from beam_agent.testing import FunctionModel, ScriptedModel, call
@@ -64,6 +64,13 @@ class TestFailures:
             return body(ctx)
 
         assert cause in error_of(mistaken, tool_registry=[add]).detail
+
+    def test_an_event_that_no_longer_unpickles_is_reported_as_it_was_stored(self):
+        key = Key(ask)
+        key.take(Event(b"cgone\nEvent\n.", 0, 0))
+        assert [(e.reason, e.events) for e in key.errors] == [
+            ("activation_error", [b"cgone\nEvent\n."])
+        ]
 
     def test_a_call_with_no_model_says_what_to_set(self):
         assert "AgentConfig(model=" in error_of(ask).detail

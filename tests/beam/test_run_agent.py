@@ -92,7 +92,7 @@ def test_a_hot_key_slows_its_input_and_loses_none(sink, monkeypatch):
     assert [value for _, value in out.output] == [[number] for number in range(50)]
 
 
-@pytest.mark.parametrize("runner", IN_PROCESS)
+@pytest.mark.parametrize("runner", [*IN_PROCESS, "processes"])
 def test_the_end_of_input_flushes_and_reports_before_a_downstream_grouping_closes(runner):
     built = pipeline(runner)
     inputs = built | beam.Create([("a", 1), ("a", 1), ("b", "ask")])

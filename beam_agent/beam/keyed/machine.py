@@ -246,7 +246,7 @@ class _Change:
             self.effects.tally.count("intents_emitted")
 
     def _report(self, reason: Reason, detail: str, events: Iterable[bytes], *more: Any) -> None:
-        error = ActivationError(self.key, reason, detail, list(map(pickle.loads, events)), *more)
+        error = ActivationError(self.key, reason, detail, list(map(_readable, events)), *more)
         self.effects.errors.append(error)
         self.effects.tally.error(reason)
 
@@ -269,6 +269,13 @@ def _denial(intent: ToolIntent) -> Answer:
 def _escalation(intent: ToolIntent, number: int) -> ToolIntent:
     id = digest(intent.intent_id, number)
     return replace(intent, intent_id=id, kind="escalation", escalates=intent.intent_id)
+
+
+def _readable(event: bytes) -> object:
+    try:
+        return pickle.loads(event)
+    except Exception:  # Its class may have changed while it waited. That mustn't fail the bundle.
+        return event
 
 
 def _recent(*ids: str) -> tuple[str, ...]:

@@ -94,6 +94,8 @@ def _encode(reply: Reply) -> bytes:
         for given, made in zip(reply.tool_calls or (), message.tool_calls, strict=True)
     ]
     plain = Reply(message.content, calls, reply.usage, finish_reason(reply), reply.provider_data)
+    if isinstance(reply.time_to_first_token, float):
+        plain.time_to_first_token = reply.time_to_first_token
     return to_json(plain, fallback=repr)
 
 

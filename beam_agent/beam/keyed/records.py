@@ -1,6 +1,7 @@
 """What goes into and comes out of `RunAgent`. Times are since 1970."""
 
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, fields
 from enum import StrEnum
@@ -14,6 +15,8 @@ from ...agent.signature import explain
 from .keys import key_from_json, key_to_json
 
 FORMAT_VERSION = 1
+
+_ID = re.compile(r"[ -~]{1,200}")
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,13 @@ class ToolIntent(Record):
     expires_at_ms: int
     kind: Literal["tool", "approval", "escalation"] = "tool"
     escalates: str | None = None
+
+    def __post_init__(self) -> None:
+        # Checked here so that a record which no store could take is a dead letter.
+        if not (isinstance(self.intent_id, str) and _ID.fullmatch(self.intent_id)):
+            raise ValueError("an intent_id is 1 to 200 printable ASCII characters")
+        if not 0 <= self.expires_at_ms < 2**62:
+            raise ValueError("expires_at_ms is out of range")
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ class RunAgent(beam.PTransform[Any, Any]):
             raise TypeError(f"config must be an AgentConfig, not {type(config).__name__}")
         self._behaviour = _Behaviours(agent, config, goal, setup)
 
-    def expand(self, keyed: PCollection[Any]) -> Outputs:
+    def expand(self, keyed: PCollection[Any]) -> Any:
         job_id = self._config.job_id or unique_id()
         dofn = KeyedDoFn(self._behaviour, self._config, job_id, keyed.is_bounded)
         admit = beam.FlatMap(_admit).with_output_types(tuple[str, tuple[bool, bytes]])

@@ -199,3 +199,13 @@ def test_a_forked_child_has_its_own_timer_and_exit_reports_the_suppressed():
 def test_bad_settings_are_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_the_command_lines_handler_keeps_off_standard_output(capsys):
+    with alerts.attach_defaults():
+        STOPPED.run_sync("go")
+    printed = capsys.readouterr()
+    assert (printed.out, printed.err.count("beam_agent.alert")) == ("", 2)
+    with Receiver() as slack, alerts.attach_defaults(slack.url):
+        STOPPED.run_sync("go")
+    assert len(slack.posts) == 2

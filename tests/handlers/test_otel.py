@@ -13,7 +13,7 @@ from opentelemetry.trace import SpanKind, StatusCode
 
 from beam_agent import Agent, Guardrails, ModelError, ToolError, Usage, telemetry, tool
 from beam_agent.testing import FunctionModel, ScriptedModel, call
-from tests.support.checks import MARKER, add
+from tests.support.checks import MARKER, add, python
 from tests.support.otel import Sdk
 
 ADD = call("add", a=1, b=2)
@@ -264,3 +264,36 @@ async def test_series_and_memory_stay_bounded_with_invented_tool_names():
 def test_swapped_providers_are_refused():
     with pytest.raises(TypeError, match="TracerProvider and then"):
         otel.attach(Sdk().meters)
+
+
+async def test_with_metrics_only_a_tools_own_span_stays_in_the_callers_trace():
+    sdk = Sdk()
+
+    def work() -> None:
+        sdk.tracer.start_span("inner").end()
+
+    with otel.attach(trace.NoOpTracerProvider(), sdk.meters):
+        with sdk.tracer.start_as_current_span("request"):
+            await Agent(ScriptedModel([call("work"), "ok"]), tools=[work]).run("go")
+        assert sdk.tree() == [("inner", "request"), ("request", "")]
+
+
+def test_the_global_providers_serve_even_when_set_later():
+    done = python("""
+        from opentelemetry.metrics import set_meter_provider
+        from opentelemetry.trace import set_tracer_provider
+        from beam_agent import Agent
+        from beam_agent.handlers import metrics, otel
+        from beam_agent.testing import ScriptedModel
+        from tests.support.otel import Sdk
+
+        otel.attach()
+        metrics.attach([metrics.last_value("beam_agent.run.stop.iterations")])
+        sdk = Sdk()
+        set_tracer_provider(sdk.tracers)
+        set_meter_provider(sdk.meters)
+        Agent(ScriptedModel("hi")).run_sync("go")
+        names = "beam_agent.runs", "beam_agent.run.stop.iterations"
+        print(len(sdk.spans()), *map(sdk.values, names))
+    """)
+    assert (done.stdout, done.stderr) == ("3 {(): 1} {(): 1}\n", "")

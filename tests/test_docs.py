@@ -39,6 +39,7 @@ def test_the_examples_run(page, server, tmp_path):
         "OPENAI_BASE_URL": server.url,
         "ANTHROPIC_BASE_URL": server.root,
         "OLLAMA_HOST": server.root,
+        "COLLECTOR_URL": server.root,
         "PYTHONWARNINGS": "default",
     }
     (tmp_path / "examples").symlink_to(ROOT / "examples")

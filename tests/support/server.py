@@ -56,6 +56,10 @@ class Server:
         await runner.cleanup()
 
     async def _handle(self, request):
+        if request.path.endswith(
+            ("/v1/traces", "/v1/metrics")
+        ):  # It stands in for a collector too.
+            return web.Response()
         body = await request.json()
         if self._remember:
             port = request.transport.get_extra_info("peername")[1]

@@ -28,14 +28,18 @@ KINDS = (
     *("run", "pipeline", "stage", "model", "tool", "verification"),
     *("compression", "rejection", "policy", "skip", "detachment", "drop"),
 )
+WHOLE = text("id = ''")
+"""Picks the rows of runs and pipelines themselves, in the words of the index that has them."""
+
 _CHUNK = 5000
+_FIGURES = ("agent", "error", "duration_us", "input_tokens", "output_tokens", "cost_nano_usd")
 _NESTED = text("parent_id IS NOT NULL")
 
 history = Table(
     "beam_agent_history",
     metadata,
     Column("run_id", Key, primary_key=True),
-    Column("id", Key, primary_key=True),  # Empty for the run or the pipeline itself.
+    Column("id", Key, primary_key=True),
     Column("parent_id", Key),
     Column("kind", Key, nullable=False),
     Column("agent", Key, nullable=False),
@@ -51,10 +55,13 @@ history = Table(
     Column("seen_ms", BigInteger, nullable=False),
     Column("details", Text, nullable=False),  # The event's other fields, as JSON.
     Index("beam_agent_history_by_time", "kind", "started_us"),
-    Index(  # Totals by name are read from this alone, in order.
-        "beam_agent_history_by_name",
-        *("kind", "name", "started_us", "agent", "error", "duration_us"),
-        *("input_tokens", "output_tokens", "cost_nano_usd"),
+    # These two hold all that the dashboard's totals need, which then never touch the table.
+    Index("beam_agent_history_by_name", "kind", "name", "started_us", *_FIGURES),
+    Index(
+        "beam_agent_history_of_runs",
+        *("kind", "started_us", *_FIGURES, "overhead_us", "status", "seen_ms", "id"),
+        sqlite_where=WHOLE,
+        postgresql_where=WHOLE,
     ),
     Index(
         "beam_agent_history_by_parent", "parent_id", sqlite_where=_NESTED, postgresql_where=_NESTED

@@ -11,7 +11,7 @@ def count(value: float | None) -> str:
 
 def short(value: float) -> str:
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if value >= size:
+        if value >= size * 0.9995:
             return f"{value / size:.3g}{suffix}"
     return f"{value:g}"
 

@@ -20,9 +20,15 @@ class Tally:
     """A group of runs. Each counts its own tokens and cost, so a child run's count once."""
 
     statuses: Counter[str] = field(default_factory=Counter)
-    spending: dict[str, int] = field(default_factory=dict)
+    spending: Counter[str] = field(default_factory=Counter)
     durations: list[int] = field(default_factory=list)
     overheads: list[int] = field(default_factory=list)
+
+    def absorb(self, other: "Tally") -> None:
+        self.statuses.update(other.statuses)
+        self.spending.update(other.spending)
+        self.durations += other.durations
+        self.overheads += other.overheads
 
     def summary(self) -> dict[str, Any]:
         cost = self.spending.get("cost_nano_usd")
@@ -48,15 +54,18 @@ def overview(connection: Connection, selection: Selection) -> dict[str, Any]:
         status = "lost" if group.status == "running" and not group.fresh else group.status
         if status == "failed":
             failures[group.error] += group.runs
-        durations, overheads = (json.loads(f"[{text or ''}]") for text in group[-2:])
-        spent = [(name, int(n)) for name in SPENDING if (n := getattr(group, name)) is not None]
-        for tally in everything, by_agent[group.agent], by_slot[min(group.slot, last)]:
-            tally.statuses[status] += group.runs
-            tally.durations += durations
-            tally.overheads += overheads
-            for name, amount in spent:
-                tally.spending[name] = tally.spending.get(name, 0) + amount
-    busiest = sorted(by_agent, key=lambda name: (-by_agent[name].statuses.total(), name))
+        # Sorted here and at each level above, so that every later sort only has to merge.
+        tally = Tally(
+            Counter({status: group.runs}),
+            Counter({name: int(n) for name in SPENDING if (n := getattr(group, name)) is not None}),
+            *(sorted(json.loads(f"[{text or ''}]")) for text in group[-2:]),
+        )
+        by_agent[group.agent].absorb(tally)
+        by_slot[min(group.slot, last)].absorb(tally)
+    agents = {}
+    for name in sorted(by_agent, key=lambda name: (-by_agent[name].statuses.total(), name)):
+        agents[name] = by_agent[name].summary()
+        everything.absorb(by_agent[name])
     return {
         "version": 1,
         "range": selection.range,
@@ -65,7 +74,7 @@ def overview(connection: Connection, selection: Selection) -> dict[str, Any]:
         "failures": dict(failures.most_common()),
         "rejections": _rejections(connection, selection),
         **_recording_troubles(connection, selection),
-        "agents": {name: by_agent[name].summary() for name in busiest},
+        "agents": agents,
         "series": [
             {"time_ms": slot * width // 1000, **tally.summary()} for slot, tally in by_slot.items()
         ],

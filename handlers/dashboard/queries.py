@@ -4,13 +4,14 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Select, case, func, select, tuple_
+from sqlalchemy import Connection, Select, case, func, select, tuple_
 
-from beam_agent.storage.history import LOST_AFTER_MS, history
+from beam_agent.storage.history import LOST_AFTER_MS, WHOLE, history
 from beam_agent.storage.schema import now_ms
 
 from .selection import Selection
 
+SPENDING = ("input_tokens", "output_tokens", "cost_nano_usd")
 PAGE = 50
 MAX_ROWS = 1000
 """Of one waterfall or one table."""
@@ -21,8 +22,10 @@ _status = case(((c.status == "running") & ~fresh, "lost"), else_=c.status)
 _rows = select(*(column for column in c if column is not c.status), _status.label("status"))
 
 
-def within(selection: Selection, kind: str) -> list[ColumnElement[bool]]:
-    conditions = [c.kind == kind, c.started_us >= selection.since_us]
+def within(selection: Selection, kind: str) -> list[Any]:
+    conditions: list[Any] = [c.kind == kind, c.started_us >= selection.since_us]
+    if kind in ("run", "pipeline"):
+        conditions.append(WHOLE)
     return [*conditions, c.agent == selection.agent] if selection.agent else conditions
 
 
@@ -30,7 +33,7 @@ def agents(connection: Connection) -> list[str]:
     """Name the agents and the pipelines that there are to filter by."""
     names: set[str] = set()
     for kind in ("run", "pipeline"):
-        query = select(c.agent).where(c.kind == kind).distinct().limit(MAX_ROWS)
+        query = select(c.agent).where(c.kind == kind, WHOLE).distinct().limit(MAX_ROWS)
         names.update(connection.scalars(query))
     return sorted(names)
 
@@ -78,9 +81,6 @@ def totals_by_name(connection: Connection, selection: Selection, kind: str) -> l
     ).where(*within(selection, kind), c.duration_us.is_not(None))
     ranked = query.group_by(*names).order_by(func.sum(c.duration_us).desc()).limit(MAX_ROWS)
     return [dict(row) for row in connection.execute(ranked).mappings()]
-
-
-SPENDING = ("input_tokens", "output_tokens", "cost_nano_usd")
 
 
 def _fetch(connection: Connection, query: Select[Any]) -> list[dict[str, Any]]:

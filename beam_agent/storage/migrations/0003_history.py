@@ -32,6 +32,9 @@ def upgrade(op: Operations) -> None:
     )
     op.create_index(f"{table}_by_time", table, ["kind", "started_us"])
     figures = ["agent", "error", "duration_us", "input_tokens", "output_tokens", "cost_nano_usd"]
+    whole = text("id = ''")
+    of_runs = ["kind", "started_us", *figures, "overhead_us", "status", "seen_ms", "id"]
+    op.create_index(f"{table}_of_runs", table, of_runs, sqlite_where=whole, postgresql_where=whole)
     op.create_index(f"{table}_by_name", table, ["kind", "name", "started_us", *figures])
     nested = text("parent_id IS NOT NULL")
     op.create_index(

@@ -1,10 +1,9 @@
 """Calling a user's function, so that whatever it does becomes a classified fault."""
 
-import traceback
 from collections.abc import Callable
 from typing import Any
 
-from .._text import describe, encodable
+from .._text import describe, encodable, format_traceback
 from .._threads import invoke
 from ..agent.spans import Abandoned, Span
 from ..agent.verification import Rejected
@@ -25,17 +24,22 @@ def blame(span: Span, error: BaseException, error_type: str, what: str) -> BaseE
         return error
     if not span.live:
         return Abandoned()
-    text = encodable("".join(traceback.format_exception(error)))
-    return Fault(error_type, f"{what} raised: {describe(error)}", text)
+    return Fault(error_type, f"{what} raised: {describe(error)}", format_traceback(error))
+
+
+async def call_unchecked(
+    span: Span, function: Callable[[Any], Any], argument: Any, error_type: str, what: str
+) -> Any:
+    try:
+        return await invoke(function, argument)
+    except BaseException as error:
+        raise blame(span, error, error_type, what) from None
 
 
 async def call(
     span: Span, function: Callable[[Any], Any], argument: Any, error_type: str, what: str
 ) -> Any:
-    try:
-        result = await invoke(function, argument)
-    except BaseException as error:
-        raise blame(span, error, error_type, what) from None
+    result = await call_unchecked(span, function, argument, error_type, what)
     if not span.live:  # It swallowed its cancellation.
         raise Abandoned
     return result
@@ -49,5 +53,9 @@ async def objection(
     if verdict is True:
         return None
     if verdict is False or isinstance(verdict, Rejected):
-        return encodable(str(getattr(verdict, "reason", ""))) or f"{what} rejected it"
+        return reason_of(verdict, what)
     raise Fault(error_type, f"{what} returned {type(verdict).__name__}, not a bool or Rejected")
+
+
+def reason_of(rejection: object, what: str) -> str:
+    return encodable(str(getattr(rejection, "reason", ""))) or f"{what} rejected it"

@@ -1,5 +1,6 @@
 """The configuration of a pipeline, and the walk through its phases."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -13,13 +14,12 @@ from typing import Any, NamedTuple
 from .. import events
 from .._bridge import run_sync
 from ..agent.ledger import Ledger
-from ..agent.spans import Fields, Span
+from ..agent.spans import Abandoned, Fields, Span
 from ..agent.state import MS
-from ..usage import total
-from .faults import Fault, call, objection
+from .faults import Fault, call, call_unchecked, objection
 from .results import PipelineResult, StageResult
 from .stage_run import Share, StageRun
-from .stages import Context, Function, Phase, Stage, check_members, check_part
+from .stages import Context, Phase, Stage, check_members, check_part
 
 
 class _Leg(NamedTuple):
@@ -107,22 +107,25 @@ class _Walk:
 
     async def _phase(self, leg: _Leg) -> None:
         phase = leg.phase
-        await self._hook(phase.on_enter, "on_enter", phase)
+        if phase.on_enter is not None:
+            what = f"on_enter of {phase.name!r}"
+            await call_unchecked(self.span, phase.on_enter, self._context(), "hook_failed", what)
         try:
+            if not self.span.live:  # Checked in here, as an on_enter that returned is owed on_exit.
+                raise Abandoned
             await self._stages(leg)
         except GeneratorExit:
             raise
         except BaseException:
             with suppress(Fault):  # The first failure is the one to report.
-                await self._hook(phase.on_exit, "on_exit", phase)
+                await self._exit(phase)
             raise
-        await self._hook(phase.on_exit, "on_exit", phase)
+        await self._exit(phase)
 
     async def _stages(self, leg: _Leg) -> None:
         ledger = Share(self.span.ledger, max_tokens=leg.phase.max_total_tokens)
         for stage, labels in leg.stages:
-            context = Context(self._output, *self._shared)
-            result = await StageRun(stage, labels, context).run(self.span, ledger)
+            result = await StageRun(stage, labels, self._context()).run(self.span, ledger)
             self._results[stage.name] = result
             if result.error_type is None:
                 self._output = result.output
@@ -130,10 +133,18 @@ class _Walk:
                 reason = f"the stage {stage.name!r} failed: {result.error}"
                 raise Fault("stage_failed", reason, result.traceback)
 
-    async def _hook(self, hook: Function | None, which: str, phase: Phase) -> None:
-        if hook is not None:
-            context = Context(self._output, *self._shared)
-            await call(self.span, hook, context, "hook_failed", f"{which} of {phase.name!r}")
+    async def _exit(self, phase: Phase) -> None:
+        if phase.on_exit is None:
+            return
+        if not self.span.live:
+            # The task's own cancellation may still be on its way, and would hit the hook.
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(0)
+        what = f"on_exit of {phase.name!r}"
+        await call(self.span, phase.on_exit, self._context(), "hook_failed", what)
+
+    def _context(self) -> Context:
+        return Context(self._output, *self._shared)
 
     def _result(self, output: Any) -> PipelineResult:
         return PipelineResult(
@@ -141,7 +152,7 @@ class _Walk:
             output,
             list(self._results.values()),
             self._state,
-            total(self.span.ledger.usages),
+            self.span.ledger.usage(),
             (monotonic_ns() - self.span.started) / MS,
         )
 

@@ -14,14 +14,16 @@ from ..agent.run import Run, RunError
 from ..agent.spans import Abandoned, Expired, Fields, Span, current
 from ..agent.state import MS, Failure, RunState
 from ..agent.tools import render
+from ..agent.verification import Rejected
 from ..events import ErrorType, Termination
 from ..telemetry import listening
-from ..usage import NANO, total
-from .faults import Fault, blame, call, objection
-from .results import Outcome, StageResult
+from ..usage import NANO
+from .faults import Fault, blame, call, objection, reason_of
+from .results import Outcome, PipelineResult, StageResult
 from .stages import Context, Custom, Function, Stage
 
 _CRASHED = "stage_crashed"
+_ENDINGS = Run, Custom, PipelineResult, Rejected
 _CAUSES: dict[str, Termination] = {
     ErrorType.MAX_ITERATIONS_REACHED: Termination.MAX_ITERATIONS_REACHED,
     ErrorType.MAX_TOOL_CALLS_REACHED: Termination.MAX_TOOL_CALLS_REACHED,
@@ -83,8 +85,10 @@ class StageRun:
             result.termination_cause = _CAUSES.get(fault.error_type, Termination.FAILED)
             result.error_type, result.error = fault.error_type, fault.reason
             result.traceback = fault.traceback
-        if ledger.usages:
-            result.usage = total(ledger.usages)
+        if ledger.runs_inside:  # It left a run going, so the pipeline's total is open too.
+            pipeline.ledger.runs_inside.add(ledger)
+        if ledger.usages or ledger.runs_inside:
+            result.usage = ledger.usage()
         result.duration_ms = (monotonic_ns() - span.started) / MS
         span.stop(_report, result)
         return result
@@ -131,14 +135,11 @@ class StageRun:
                         raise blame(span, error, _CRASHED, "the function") from None
                 if not span.live:
                     raise Abandoned
-                if isinstance(output, (Run, Custom)):
+                if isinstance(output, _ENDINGS):
                     self._unwrap(output)
                 else:
-                    result.output, result.reason, result.termination_cause = (
-                        output,
-                        None,
-                        _COMPLETED,
-                    )
+                    result.output, result.reason = output, None
+                    result.termination_cause = _COMPLETED
                 if stage.validate is None or await self._accepted(stage.validate):
                     return None
         except Fault as fault:
@@ -184,8 +185,15 @@ class StageRun:
         self._agent_state = None
         return run
 
-    def _unwrap(self, ending: Run | Custom) -> None:
+    def _unwrap(self, ending: Run | Custom | PipelineResult | Rejected) -> None:
         result = self._result
+        if isinstance(ending, Rejected):
+            raise Fault("validation_failed", reason_of(ending, "the function"))
+        if isinstance(ending, PipelineResult):
+            if not ending.ok:
+                raise _inner_fault(ending)
+            result.output, result.reason, result.termination_cause = ending.output, None, _COMPLETED
+            return
         if isinstance(ending, Custom):
             result.output, result.reason = ending.output, ending.reason
             result.termination_cause = Termination.CUSTOM
@@ -202,8 +210,16 @@ class StageRun:
         result.termination_cause = Termination.NATURAL_COMPLETION
 
     def _emit_usage(self) -> None:
-        usage = usage_fields(total(self._span.ledger.usages))
+        usage = usage_fields(self._span.ledger.usage())
         self._span.point(events.STAGE_USAGE, usage, self._labels)
+
+
+def _inner_fault(inner: PipelineResult) -> Fault:
+    """Fail as the part of a nested pipeline did, so that a spent budget still shows as one."""
+    error_type = "validation_failed" if inner.error_type == "gate_failed" else _CRASHED
+    if inner.error_type == "stage_failed":
+        error_type = inner.stages[-1].error_type or _CRASHED
+    return Fault(error_type, f"in the pipeline {inner.name!r}, {inner.error}", inner.traceback)
 
 
 def _report(result: StageResult) -> tuple[Fields, Fields]:

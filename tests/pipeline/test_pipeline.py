@@ -350,3 +350,73 @@ ONE = Stage("s", echo)
 def test_bad_construction_is_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@pytest.mark.parametrize("waiting_in", ["on_enter", "stage"])
+async def test_on_exit_finishes_when_work_returns_just_as_the_caller_cancels(waiting_in):
+    waiting, release, exited, later = asyncio.Event(), asyncio.Event(), asyncio.Event(), []
+
+    async def wait(context):
+        waiting.set()
+        await release.wait()
+
+    async def on_exit(context):
+        await asyncio.sleep(0.001)
+        exited.set()
+
+    stages = [Stage("a", wait)] if waiting_in == "stage" else []
+    stages.append(Stage("b", echo, skip_if=later.append))
+    on_enter = wait if waiting_in == "on_enter" else None
+    phase = Phase("ph", stages, on_enter=on_enter, on_exit=on_exit)
+    task = asyncio.create_task(Pipeline("p", [phase], gate=later.append).run())
+    await waiting.wait()
+    await asyncio.sleep(0.01)
+    task.cancel()
+    release.set()
+    await asyncio.wait_for(exited.wait(), 10)
+    await asyncio.wait([task])
+    assert (task.cancelled(), later) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("inner", "ending"),
+    [
+        (Pipeline("i", [ONE]), ("in", None, "Completed")),
+        (Pipeline("i", [Stage("s", crash)]), (None, "stage_crashed", "Failed")),
+        (Pipeline("i", [ONE], gate=lambda _: False), (None, "validation_failed", "Failed")),
+        (
+            Pipeline("i", [Stage("s", says("x"))], max_total_tokens=0),
+            (None, "max_total_tokens_reached", "BudgetPressure"),
+        ),
+    ],
+)
+async def test_a_stage_ends_as_the_pipeline_that_it_returns_did(inner, ending):
+    stage = await alone(lambda context: inner.run(context.input))
+    assert (stage.output, stage.error_type, stage.termination_cause) == ending
+
+
+async def test_a_returned_rejection_is_no_output():
+    stage = await alone(lambda context: Rejected("no sources"))
+    assert (stage.output, stage.error_type, stage.error) == (
+        None,
+        "validation_failed",
+        "no sources",
+    )
+
+
+async def test_a_run_left_going_makes_the_usage_incomplete():
+    asked, release, tasks = asyncio.Event(), asyncio.Event(), []
+
+    async def answer(request):
+        asked.set()
+        await release.wait()
+        return "late"
+
+    async def start(context):
+        tasks.append(asyncio.create_task(Agent(FunctionModel(answer)).run("go")))
+        await asked.wait()
+
+    result = await Pipeline("p", [Stage("s", start)]).run()
+    release.set()
+    assert (await tasks[0]).ok
+    assert (result.usage.complete, result.stages[0].usage.complete) == (False, False)

@@ -8,6 +8,8 @@ from ._bus import attach_many
 from ._names import Pattern, check_pattern
 from ._span import unique_id
 
+_EVENTS_PER_TURN = 32
+
 
 class Event(NamedTuple):
     name: str
@@ -26,6 +28,7 @@ class Subscription:
         self._patterns = patterns
         self._capacity = buffer
         self._buffer: deque[Event] = deque()
+        self._taken = 0
         self._open = self._asleep = False
 
     async def __aenter__(self) -> Self:
@@ -50,6 +53,11 @@ class Subscription:
         return self
 
     async def __anext__(self) -> Event:
+        self._taken += 1
+        if self._taken % _EVENTS_PER_TURN == 0:
+            import asyncio
+
+            await asyncio.sleep(0)  # Or a busy emitter would keep the loop to this one consumer.
         while not self._buffer:
             self._arrived.clear()
             self._asleep = True

@@ -67,3 +67,13 @@ def test_misuse_is_named():
         telemetry.subscribe("a..b")
     with pytest.raises(RuntimeError, match="async with"):
         aiter(telemetry.subscribe("a"))
+
+
+async def test_a_buffer_that_never_empties_leaves_the_loop_its_turns():
+    turned = asyncio.Event()
+    async with telemetry.subscribe("a.b") as events:
+        asyncio.get_running_loop().call_soon(turned.set)
+        for _ in range(1000):
+            telemetry.execute("a.b", {})
+            await anext(events)
+        assert turned.is_set()

@@ -10,12 +10,13 @@ from beam_agent._threads import is_async
 
 Fields = dict[str, Any]
 Keep = Mapping[str, Any] | Callable[..., object] | None
-"""Metadata that must be equal; or `keep(metadata)`; or `keep(metadata, measurements)`."""
+"""The values wanted of each field; or `keep(metadata)`; or `keep(metadata, measurements)`."""
 Test = Callable[[Fields, Fields], object]
 
 MISSING = "(none)"
 OVERFLOW = "(other)"
 _MAX_LABEL_CHARS = 200
+_SEVERAL = list, tuple, set, frozenset
 
 
 def compile_keep(keep: Keep) -> Test | None:
@@ -23,23 +24,39 @@ def compile_keep(keep: Keep) -> Test | None:
     if keep is None:
         return None
     if isinstance(keep, Mapping):
-        wanted = dict(keep).items()
-        return lambda metadata, _: wanted <= metadata.items()
+        return _matcher(keep)
     if not callable(keep) or is_async(keep):
         raise TypeError(f"keep must be a mapping or a plain function, not {keep!r}")
-    signature = inspect.signature(keep)
-    if _takes(signature, 1):
+    if takes(keep, 1):
         return lambda metadata, _: keep(metadata)
-    if _takes(signature, 2):
+    if takes(keep, 2):
         return keep
-    raise TypeError(f"keep takes (metadata) or (metadata, measurements), not {signature}")
+    raise TypeError(
+        f"keep takes (metadata) or (metadata, measurements), not {inspect.signature(keep)}"
+    )
 
 
-def _takes(signature: inspect.Signature, count: int) -> bool:
+def _matcher(keep: Mapping[str, Any]) -> Test:
+    choices = [
+        (field, (wanted, *wanted) if isinstance(wanted, _SEVERAL) else (wanted,))
+        for field, wanted in keep.items()
+    ]
+
+    def test(metadata: Fields, _: Fields) -> bool:
+        return all(field in metadata and metadata[field] in values for field, values in choices)
+
+    return test
+
+
+def takes(function: Callable[..., object], count: int) -> bool:
+    """Say whether `function` can be called with `count` arguments."""
     try:
-        return bool(signature.bind(*range(count)))
+        inspect.signature(function).bind(*range(count))
     except TypeError:
         return False
+    except ValueError:  # Some built-ins have no signature.
+        pass
+    return True
 
 
 def check_fields(setting: str, fields: Iterable[str]) -> tuple[str, ...]:

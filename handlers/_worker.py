@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.util import Finalize
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any, Generic, TypeVar
 
 from beam_agent._fork import after_fork
@@ -15,6 +15,7 @@ from beam_agent._text import describe
 FLUSH_SECONDS = 5.0
 """How long a detach, or the process's exit, waits for a sink."""
 
+_CLOSING_DELAY_S = 0.25
 _T = TypeVar("_T")
 _log = logging.getLogger("beam_agent.handlers")
 _open: "set[Worker[Any]]" = set()
@@ -145,12 +146,18 @@ class Worker(Generic[_T]):
                 self._failing = True
                 if delay is None or isinstance(error, Undeliverable):
                     break
-                with self._lock:
-                    self._changed.wait_for(lambda: self._closed, delay)
+                self._pause(delay)
             else:
                 self._failing = False
                 return True
         return False
+
+    def _pause(self, delay_s: float) -> None:
+        # Closing cuts a delay short, but not to nothing, or a blip would use up every try.
+        least_s = min(delay_s, _CLOSING_DELAY_S)
+        sleep(least_s)
+        with self._lock:
+            self._changed.wait_for(lambda: self._closed, delay_s - least_s)
 
 
 def dropped() -> int:

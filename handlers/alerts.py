@@ -18,7 +18,7 @@ from beam_agent._threads import is_async
 from ._alert_rules import Alert, Rule, Window
 from ._alert_sinks import Sink, log, webhook
 from ._faults import Faults
-from ._selection import OVERFLOW, Fields, compile_keep, label
+from ._selection import OVERFLOW, Fields, compile_keep, label, takes
 from ._ticker import Ticker
 from ._worker import Worker, close_together
 
@@ -49,7 +49,9 @@ def attach(
     if not rules or not all(isinstance(rule, Rule) for rule in rules):
         raise TypeError("rules must be a list of one or more Rule")
     sinks = list(sink) if isinstance(sink, Iterable) else [log() if sink is None else sink]
-    if not sinks or not all(map(callable, sinks)):
+    if any(each is log or each is webhook for each in sinks):
+        raise TypeError("alerts.log and alerts.webhook make sinks: call them, as in alerts.log()")
+    if not sinks or not all(callable(each) and takes(each, 1) for each in sinks):
         raise TypeError("a sink is a function of an alert; for a URL, use alerts.webhook(url)")
     alerter = _Alerter(rules, sinks)
     return telemetry.attach_many(

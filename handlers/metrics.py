@@ -6,7 +6,9 @@ A metric's name is its event's name and then the measurement's: `my_app.query.st
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from decimal import Decimal
 from itertools import pairwise
+from numbers import Integral, Real
 from typing import Any, Literal, TypedDict, Unpack
 
 from beam_agent import telemetry
@@ -22,8 +24,9 @@ with needs_extra("otel"):
 
 __all__ = ["Metric", "attach", "counter", "distribution", "last_value", "sum"]
 
-_TIME = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "min": 60 * 10**9}
-_SIZE = {"By": 1, "kBy": 10**3, "MBy": 10**6, "GBy": 10**9, "KiBy": 2**10, "MiBy": 2**20}
+_TIME = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "min": 60 * 10**9, "h": 3600 * 10**9}
+_SIZE = {"By": 1, "kBy": 10**3, "MBy": 10**6, "GBy": 10**9}
+_SIZE |= {"KiBy": 2**10, "MiBy": 2**20, "GiBy": 2**30}
 _TIME_BUCKETS_NS = [int(step * 10**power) for power in range(5, 12) for step in (1, 2.5, 5)]
 _INSTRUMENT_NAME = re.compile(r"[A-Za-z][\w./-]{0,254}", re.ASCII)
 _MAX_SERIES = 1000
@@ -72,6 +75,10 @@ class Metric:
             raise TypeError(f"tag_values must be a function, not {self.tag_values!r}")
         check_count("max_tag_values", self.max_tag_values, 1)
         compile_keep(self.keep)
+        if self.measurement == "duration" and self.kind != "counter":
+            object.__setattr__(self, "unit", self.unit or "ns")
+            if isinstance(self.unit, str) and self.unit not in _TIME:  # It would mislabel them.
+                raise ValueError(f"a duration's unit is {', '.join(_TIME)}; not {self.unit!r}")
         _conversion(self.unit)
         if self.buckets is not None:
             for bound in self.buckets:
@@ -134,8 +141,7 @@ class _Recorder:
         self.faults = Faults(f"The metric {metric.name}")
         self._metric = metric
         self._keep = compile_keep(metric.keep)
-        timed = metric.measurement == "duration" and metric.kind != "counter"
-        unit, self._times, self._over = _conversion(metric.unit or ("ns" if timed else ""))
+        unit, self._times, self._over = _conversion(metric.unit)
         self._write = _instrument(metric, meter, unit)
         self._signed = metric.kind in ("signed_sum", "last_value")
         self._values: dict[str, set[str]] = {tag: set() for tag in metric.tags}
@@ -151,6 +157,8 @@ class _Recorder:
             value = source(measurements, metadata) if callable(source) else measurements.get(source)
             if value is None:
                 return
+            if type(value) not in (int, float):
+                value = _plain(value)
             check_number("the measurement", abs(value) if self._signed else value)
             if self._times != self._over:
                 value = value * self._times / self._over
@@ -166,6 +174,13 @@ class _Recorder:
         if _admit(self._series, tuple(tags.values()), max(_MAX_SERIES, metric.max_tag_values + 1)):
             return tags
         return dict.fromkeys(tags, OVERFLOW)
+
+
+def _plain(value: object) -> float:
+    """Return a number from NumPy or a database as one that the exporters take."""
+    if isinstance(value, bool) or not isinstance(value, Real | Decimal):
+        raise TypeError(f"the measurement must be a number, not {type(value).__name__}")
+    return int(value) if isinstance(value, Integral) else float(value)
 
 
 def _admit(known: set[Any], value: object, limit: int) -> bool:

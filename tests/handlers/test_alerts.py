@@ -1,6 +1,7 @@
 import asyncio
 import json
 import threading
+import time
 from itertools import pairwise
 
 import pytest
@@ -193,6 +194,8 @@ def test_a_forked_child_has_its_own_timer_and_exit_reports_the_suppressed():
         (lambda: Rule("r", "a", share=0.05), "needs keep"),
         (lambda: alerts.attach(ANY), "list of"),
         (lambda: alerts.attach(sink="a url"), "alerts.webhook"),
+        (lambda: alerts.attach(sink=alerts.log), "call them"),
+        (lambda: alerts.attach(sink=lambda: None), "function of an alert"),
         (lambda: alerts.webhook("hook"), "http or https"),
     ],
 )
@@ -209,3 +212,27 @@ def test_the_command_lines_handler_keeps_off_standard_output(capsys):
     with Receiver() as slack, alerts.attach_defaults(slack.url):
         STOPPED.run_sync("go")
     assert len(slack.posts) == 2
+
+
+def test_retries_outlast_a_blip_at_detach():
+    tries, got = [], []
+
+    def sink(alert):
+        tries.append(time.monotonic())
+        if tries[-1] - tries[0] < 0.3:
+            raise OSError
+        got.append(alert)
+
+    with alerts.attach([ANY], sink):
+        emit()
+    assert len(got) == 1
+
+
+def test_a_filter_may_list_several_values():
+    got = []
+    rule = Rule("r", "app.job", keep={"who": ["a", "b"]}, group_by=["who"])
+    with alerts.attach([rule], got.append):
+        for who in "abc":
+            emit(who=who)
+        emit()
+    assert [alert.group["who"] for alert in got] == ["a", "b"]

@@ -1,3 +1,6 @@
+from decimal import Decimal
+from fractions import Fraction
+
 import pytest
 from beam_agent.handlers import metrics
 from hypothesis import given, settings
@@ -42,6 +45,8 @@ def test_the_four_kinds():
         ("s", "s", 2e-6),
         (("ms", "s"), "s", 2),
         (("kBy", "By"), "By", 2_000_000),
+        ("GiBy", "GiBy", 2000 / 2**30),
+        (("min", "h"), "h", 2000 / 60),
         ("{row}", "{row}", 2000),
     ],
 )
@@ -126,6 +131,7 @@ def test_a_last_value_follows_a_second_attachment():
         (lambda: metrics.counter("a.b", tags="table"), "tags must be a list"),
         (lambda: metrics.counter("a.b", keep=lambda: True), "keep takes"),
         (lambda: metrics.sum("a.b", unit=("s", "By")), "unit must be"),
+        (lambda: metrics.distribution("a.duration", unit="seconds"), "a duration's unit"),
         (lambda: metrics.distribution("a.b", buckets=[2, 1]), "rising"),
         (lambda: metrics.attach([metrics.sum("a.b"), metrics.counter("a.b")]), "two metrics"),
         (lambda: metrics.attach(metrics.sum("a.b")), "takes a list"),
@@ -134,3 +140,10 @@ def test_a_last_value_follows_a_second_attachment():
 def test_bad_definitions_are_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_any_real_number_is_a_reading_and_other_values_stay_out_of_the_log(caplog):
+    events = [({"n": n}, {}) for n in ("secret", Decimal("1.5"), Fraction(1, 2), True)]
+    sdk = recorded([metrics.sum("app.query.n")], *events)
+    assert sdk.values("app.query.n") == {(): 2}
+    assert "secret" not in caplog.text

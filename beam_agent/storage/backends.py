@@ -26,6 +26,7 @@ class SQLite:
         self._path = Path(str(url.database))
         self._timeout = timeout_of(url)
         self._read_only = read_only
+        self._inode: int | None = None
         self.engine: Engine = create_engine(
             url, creator=self._connect, pool_size=self.connections, pool_use_lifo=True
         )
@@ -42,10 +43,18 @@ class SQLite:
         if not self._read_only:
             with suppress(FileExistsError):
                 self._path.resolve().touch(0o600, exist_ok=False)
+        self._inode = self._path.stat().st_ino
         uri = f"{self._path.as_uri()}?mode={'ro' if self._read_only else 'rw'}"
         return sqlite3.connect(
             uri, self._timeout, isolation_level=None, check_same_thread=False, uri=True
         )
+
+    def moved(self) -> bool:
+        """Say whether the path has lost the file that is open, where writes would vanish."""
+        try:
+            return self._path.stat().st_ino != self._inode
+        except OSError:
+            return True
 
     def begin(self, driver: Any, mode: Mode) -> None:
         if mode == "read":
@@ -100,6 +109,9 @@ class PostgreSQL:
         )
         self.writing: AbstractContextManager[object] = nullcontext()
         event.listen(self.engine, "connect", _limit_lock_waits(self._timeout_ms))
+
+    def moved(self) -> bool:
+        return False
 
     def begin(self, driver: Any, mode: Mode) -> None:
         reading = mode == "read"

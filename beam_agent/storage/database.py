@@ -58,7 +58,7 @@ class Database:
             raise StoreError(message)
         started = monotonic()
         try:
-            if not self._ready:
+            if not self._ready or self.backend.moved():
                 self._prepare()
             return self._run(work, mode)
         except StatementError as error:
@@ -84,6 +84,9 @@ class Database:
 
     def _prepare(self) -> None:
         with self._preparing:
+            if self._ready and self.backend.moved():
+                self._ready = False
+                self.backend.engine.dispose()
             if self._ready:
                 return
             version = self._run(migrations.version_of, "read")

@@ -170,6 +170,14 @@ def test_a_place_that_cannot_be_a_file(tmp_path):
         sql(tmp_path / "missing" / "a.db", NAMES)
 
 
+def test_a_file_that_is_removed_while_open_is_begun_again(sqlite_url, tmp_path):
+    Store(sqlite_url).write_sync(adding("removed"))
+    (tmp_path / "store.db").unlink()
+    Store(sqlite_url).write_sync(adding("new"))
+    Store(sqlite_url).close()
+    assert sql(sqlite_url, NAMES) == [("new",)]
+
+
 def test_a_full_store_keeps_what_it_had(sqlite_url):
     def overfill(connection):
         connection.exec_driver_sql("PRAGMA max_page_count = 1")

@@ -1,16 +1,16 @@
 """Takes slow work off the emitter's path: a bounded queue, and a thread that drains it."""
 
-import atexit
 import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from multiprocessing.util import Finalize
 from time import monotonic, sleep
 from typing import Any, Generic, TypeVar
 
 from beam_agent._fork import after_fork
 from beam_agent._text import describe
+
+from ._exit import at_exit
 
 FLUSH_SECONDS = 5.0
 """How long a detach, or the process's exit, waits for a sink."""
@@ -50,27 +50,24 @@ class Worker(Generic[_T]):
         self._linger_s = linger_s
         self._retry_delays_s = retry_delays_s
         self._closed = False
-        self._reset()
         self._start()  # Not on the first item: an exiting interpreter starts no threads.
         _open.add(self)
 
-    def _reset(self) -> None:
+    def _start(self) -> None:
         self.dropped = self._accepted = self._settled = self._wanted = 0
         self._overflowed = self._failing = False
         self._queue: deque[_T] = deque()
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._thread: threading.Thread | None = None
+        name = f"beam-agent-{self.name}"
+        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        self._thread.start()
 
     def put(self, item: _T) -> bool:
         """Queue an item without waiting. Return False if it was dropped."""
         with self._lock:
             waiting = len(self._queue)
             if waiting < self._capacity and not self._closed:
-                if self._thread is None:
-                    self._start()
-                    # A child of multiprocessing leaves without running the parent's exit hooks.
-                    Finalize(None, self.close, exitpriority=0)
                 self._queue.append(item)
                 self._accepted += 1
                 if waiting in (0, self._batch_size - 1):
@@ -112,11 +109,6 @@ class Worker(Generic[_T]):
         with self._lock:
             self._closed = True
             self._changed.notify_all()
-
-    def _start(self) -> None:
-        thread = threading.Thread(target=self._serve, name=f"beam-agent-{self.name}", daemon=True)
-        thread.start()
-        self._thread = thread
 
     def _serve(self) -> None:
         while batch := self._take():
@@ -175,10 +167,10 @@ def close_together(workers: Iterable[Worker[Any]]) -> None:
         worker.close(max(0.0, deadline - monotonic()))
 
 
-atexit.register(close_together, _open)
+at_exit(lambda: close_together(_open))
 
 
 @after_fork
 def _forget_the_parents_work() -> None:
     for worker in _open:
-        worker._reset()
+        worker._start()

@@ -1,7 +1,6 @@
 """Alerts on any event, decided in the process and delivered off the emitter's path."""
 
 import asyncio
-import atexit
 import inspect
 import sys
 import threading
@@ -17,6 +16,7 @@ from beam_agent._threads import is_async
 
 from ._alert_rules import Alert, Rule, Window
 from ._alert_sinks import Sink, log, webhook
+from ._exit import at_exit, not_at_exit
 from ._faults import Faults
 from ._selection import OVERFLOW, Fields, compile_keep, label, takes
 from ._ticker import Ticker
@@ -49,7 +49,7 @@ def attach(
     if not rules or not all(isinstance(rule, Rule) for rule in rules):
         raise TypeError("rules must be a list of one or more Rule")
     sinks = list(sink) if isinstance(sink, Iterable) else [log() if sink is None else sink]
-    if any(each is log or each is webhook for each in sinks):
+    if any(maker in sinks for maker in (log, webhook)):
         raise TypeError("alerts.log and alerts.webhook make sinks: call them, as in alerts.log()")
     if not sinks or not all(callable(each) and takes(each, 1) for each in sinks):
         raise TypeError("a sink is a function of an alert; for a URL, use alerts.webhook(url)")
@@ -108,7 +108,7 @@ class _Alerter:
         shortest = min(min(rule.window_s, rule.cooldown_s or rule.window_s) for rule in rules)
         period_s = min(1.0, max(0.01, shortest / 10))
         self._ticker = Ticker("alerts", period_s, self._review, self._reset)
-        atexit.register(self._report_suppressed)  # The workers' own hook is older, so runs later.
+        at_exit(self._report_suppressed)  # The workers' own hook is older, so runs later.
 
     def observe(self, event: str, measurements: Fields, metadata: Fields) -> None:
         for watch in self._watches:
@@ -124,7 +124,7 @@ class _Alerter:
                 watch.faults.report(error)
 
     def close(self) -> None:
-        atexit.unregister(self._report_suppressed)
+        not_at_exit(self._report_suppressed)
         self._ticker.stop()
         self._report_suppressed()
         close_together(self._workers)

@@ -1,6 +1,5 @@
 """Providers built from the standard `OTEL_*` variables, for a process that has none of its own."""
 
-import atexit
 import os
 import sys
 from importlib.metadata import entry_points
@@ -15,8 +14,9 @@ from opentelemetry.trace import set_tracer_provider
 
 from beam_agent import telemetry
 
+from .._exit import at_exit
 from .._worker import Worker, close_together
-from ._handler import attach
+from ._handler import attach, check_no_twin, span_patterns
 
 _OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
@@ -27,6 +27,8 @@ def attach_from_environment(*spans: str) -> telemetry.Attachment:
     Detaching, or the process's exit, sends what is buffered and shuts them down. It waits a few
     seconds at most for a collector. `spans` are prefixes, as for `attach`.
     """
+    span_patterns(spans)  # Both checks come before any thread starts.
+    check_no_twin(None, None)
     span_exporters, metric_exporters = _exporters("traces"), _exporters("metrics")
     tracers = TracerProvider(shutdown_on_exit=False)
     for exporter in span_exporters:
@@ -48,7 +50,7 @@ def attach_from_environment(*spans: str) -> telemetry.Attachment:
         close_together(closers.values())
 
     attachment = attach(tracers, meters, spans=spans, on_detach=shut_down)
-    atexit.register(attachment.detach)
+    at_exit(attachment.detach)
     set_tracer_provider(tracers)
     set_meter_provider(meters)
     return attachment

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import NamedTuple
 
 from opentelemetry.metrics import MeterProvider, get_meter_provider
 from opentelemetry.trace import Tracer, TracerProvider, get_tracer_provider
 
-from beam_agent import telemetry
+from beam_agent import events, telemetry
 from beam_agent._checks import check_label
 
 from .._faults import Faults
@@ -17,6 +18,16 @@ from ._pipelines import Pipelines
 from ._spans import OpenSpans
 
 _OF_THE_BUS = {SPAN_KEY, "system_time", "monotonic_time", "duration", "error_type"}
+
+
+class _Providers(NamedTuple):
+    """None stands for the global provider, which may be set after a handler is attached."""
+
+    tracers: TracerProvider | None
+    meters: MeterProvider | None
+
+    def resolved(self) -> tuple[TracerProvider, MeterProvider]:
+        return self.tracers or get_tracer_provider(), self.meters or get_meter_provider()
 
 
 def attach(
@@ -36,14 +47,12 @@ def attach(
     A tracer's name defaults to its meter's. The providers stay the caller's to shut down, which
     `on_detach` may do.
     """
-    tracers, meters = (
-        tracer_provider or get_tracer_provider(),
-        meter_provider or get_meter_provider(),
-    )
+    given = _Providers(tracer_provider, meter_provider)
+    tracers, meters = given.resolved()
     if not isinstance(tracers, TracerProvider) or not isinstance(meters, MeterProvider):
         raise TypeError("attach takes a TracerProvider and then a MeterProvider")
-    prefixes = [spans] if isinstance(spans, str) else spans
-    patterns = [telemetry.check_pattern(each).removesuffix(".*") + ".*" for each in prefixes]
+    check_no_twin(tracer_provider, meter_provider)
+    patterns = span_patterns(spans)
     tracer = tracers.get_tracer(check_label("tracer_name", tracer_name or meter_name))
     open_spans = OpenSpans()
     pipelines = Pipelines(
@@ -74,9 +83,21 @@ def attach(
         if on_detach:
             on_detach()
 
-    # The bus refuses a repeated id, and a second handler on these providers would count twice.
     name = f"beam_agent.otel-{id(tracers):x}-{id(meters):x}"
-    return telemetry.attach_many(name, [*routes, *patterns], handle, on_detach=close)
+    return telemetry.attach_many(name, [*routes, *patterns], handle, given, on_detach=close)
+
+
+def check_no_twin(tracers: TracerProvider | None, meters: MeterProvider | None) -> None:
+    wanted = _Providers(tracers, meters).resolved()
+    for row in telemetry.list_handlers(events.RUN.start.name):
+        if isinstance(row.config, _Providers) and row.config.resolved() == wanted:
+            raise ValueError("a handler is already attached to these providers: two count twice")
+
+
+def span_patterns(spans: str | Iterable[str]) -> list[str]:
+    prefixes = [spans] if isinstance(spans, str) else spans
+    names = [telemetry.check_pattern(each).removesuffix(".*") for each in prefixes]
+    return [f"{telemetry.check_name(name)}.*" for name in names]
 
 
 def _own_span(

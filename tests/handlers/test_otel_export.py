@@ -134,3 +134,62 @@ async def test_the_documented_queries_answer_on_victoria_metrics(victoria_metric
     # Whether the first export counts as an increase is the server's guess.
     assert spent["slow"] in (60, 75)
     assert spent["wordy"] in (4000, 5000)
+
+
+CONSOLE = {"OTEL_TRACES_EXPORTER": "console", "OTEL_METRICS_EXPORTER": "none"}
+
+
+@pytest.mark.parametrize("attached_in", ["parent", "child"])
+def test_a_forked_worker_sends_its_spans_and_alerts_before_it_leaves(attached_in):
+    program = f"""
+        import multiprocessing, time, warnings
+        from beam_agent import Agent, Guardrails
+        from beam_agent.testing import ScriptedModel
+        warnings.filterwarnings("ignore", ".*multi-threaded")
+
+        def attach(here):
+            if here == {attached_in!r}:
+                from beam_agent.handlers import alerts, otel
+                otel.attach_from_environment()
+                sink = lambda alert: (time.sleep(0.2), print(alert.status, flush=True))
+                alerts.attach(alerts.DEFAULT_RULES[:1], sink)
+
+        def work():
+            attach("child")
+            for _ in range(2):
+                Agent(ScriptedModel("x"), guardrails=Guardrails(max_iterations=0)).run_sync("go")
+
+        attach("parent")
+        child = multiprocessing.get_context("fork").Process(target=work)
+        child.start()
+        child.join()
+    """
+    done = python(program, env={**os.environ, **CONSOLE})
+    assert done.stdout == "firing\nsuppressed\n", done.stderr
+    assert done.stderr.count('"name": "invoke_agent"') == 2
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("otel.attach()", "otel.attach_from_environment()"),
+        ("otel.attach_from_environment()", "otel.attach_from_environment()"),
+        ("otel.attach(); set_tracer_provider(TracerProvider())", "otel.attach()"),
+        ("pass", "otel.attach_from_environment('*')"),
+    ],
+)
+def test_a_second_handler_on_the_global_providers_or_a_bad_prefix_starts_nothing(first, second):
+    program = f"""
+        import threading
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.trace import set_tracer_provider
+        from beam_agent.handlers import otel
+        {first}
+        before = threading.active_count()
+        try:
+            {second}
+        except ValueError:
+            print(threading.active_count() - before)
+    """
+    done = python(program, env={**os.environ, **CONSOLE})
+    assert done.stdout == "0\n", done.stderr

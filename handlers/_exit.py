@@ -1,0 +1,34 @@
+"""Work for the process's exit, in a forked child of multiprocessing too, which skips `atexit`."""
+
+import atexit
+from collections.abc import Callable
+from contextlib import ExitStack
+from multiprocessing import parent_process
+from multiprocessing.util import Finalize, register_after_fork
+
+_hooks: dict[Callable[[], object], None] = {}
+
+
+def at_exit(hook: Callable[[], object]) -> None:
+    """Call `hook` at exit, before those given earlier. It may be called twice."""
+    _hooks[hook] = None
+
+
+def not_at_exit(hook: Callable[[], object]) -> None:
+    _hooks.pop(hook, None)
+
+
+@atexit.register
+def _run_hooks() -> None:
+    with ExitStack() as stack:
+        for hook in list(_hooks):
+            stack.callback(hook)
+
+
+def _finalize(run: Callable[[], None]) -> None:
+    Finalize(None, run, exitpriority=0)
+
+
+register_after_fork(_run_hooks, _finalize)
+if parent_process() is not None:  # First imported in the child.
+    _finalize(_run_hooks)

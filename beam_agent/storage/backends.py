@@ -46,7 +46,7 @@ class SQLite:
         self._inode = self._path.stat().st_ino
         uri = f"{self._path.as_uri()}?mode={'ro' if self._read_only else 'rw'}"
         return sqlite3.connect(
-            uri, self._timeout, isolation_level=None, check_same_thread=False, uri=True
+            uri, timeout=self._timeout, isolation_level=None, check_same_thread=False, uri=True
         )
 
     def moved(self) -> bool:

@@ -27,12 +27,21 @@ holds = Table(
     Column("expires_ms", BigInteger, nullable=False),
 )
 
+_UNLIMITED = 2**63 - 1
+_number: Any = partial(bindparam, type_=BigInteger)
 _ours = holds.c.budget == bindparam("key")
 _SPENT = select(budgets.c.tokens, budgets.c.cost).where(budgets.c.name == bindparam("key"))
 _LOCK = _SPENT.with_for_update()
-_HELD = select(func.sum(holds.c.tokens), func.sum(holds.c.cost)).where(_ours)
-_EXPIRE = holds.delete().where(_ours, holds.c.expires_ms < now_ms())
-_HOLD = holds.insert().values(expires_ms=now_ms() + bindparam("ms", type_=BigInteger))
+_lapsed = select(holds.c.id).where(_ours, holds.c.expires_ms < now_ms())
+_EXPIRE = holds.delete().where(_ours, holds.c.id.in_(_lapsed.with_for_update(skip_locked=True)))
+_held = select(*(func.coalesce(func.sum(holds.c[n]), 0).label(n) for n in ("tokens", "cost")))
+_promised = _held.where(_ours).subquery()
+_wanted = select(
+    *(bindparam(name, type_=Key) for name in ("key", "hold")),
+    *(_number(name) for name in ("used", "paid")),
+    now_ms() + _number("ms"),
+).where(_promised.c.tokens < _number("tokens_left"), _promised.c.cost < _number("cost_left"))
+_HOLD = holds.insert().from_select(list(holds.c), _wanted).returning(holds.c.id)
 _RELEASE = holds.delete().where(_ours, holds.c.id == bindparam("hold"))
 _CHARGE = (
     budgets.update()
@@ -59,15 +68,14 @@ class StoredAccount:
         hold, key = uuid4().hex, {"key": self._name}
 
         def try_to_hold(connection: Connection) -> str | None:
-            spent = self._lock(connection)
             connection.execute(_EXPIRE, key)
-            held = connection.execute(_HELD, key).one()
-            for used, promised, limit in zip(spent, held, (max_tokens, max_cost), strict=True):
-                if limit is not None and used + (promised or 0) >= limit:
-                    return None
-            row = {"budget": self._name, "id": hold, "tokens": amount[0], "cost": amount[1]}
-            connection.execute(_HOLD, {**row, "ms": math.ceil(seconds * 1000)})
-            return hold
+            # Every process waits on this lock, so as little as possible comes after it.
+            spent = self._lock(connection)
+            left = {"tokens_left": _left(max_tokens, spent.tokens)}
+            left["cost_left"] = _left(max_cost, spent.cost)
+            wanted = {"used": amount[0], "paid": amount[1], "ms": math.ceil(seconds * 1000)}
+            granted: str | None = connection.scalar(_HOLD, {**key, "hold": hold, **wanted, **left})
+            return granted
 
         undo = partial(self._settle, hold, (0, 0))
         return await self._store.write(try_to_hold, durable=False, undo=undo)
@@ -76,11 +84,15 @@ class StoredAccount:
         await self._store.write(partial(self._settle, hold, amount))
 
     def _settle(self, hold: str, amount: tuple[int, int], connection: Connection) -> None:
-        connection.execute(_CHARGE, {"key": self._name, "used": amount[0], "paid": amount[1]})
         connection.execute(_RELEASE, {"key": self._name, "hold": hold})
+        connection.execute(_CHARGE, {"key": self._name, "used": amount[0], "paid": amount[1]})
 
     def _lock(self, connection: Connection) -> Any:
         while (spent := connection.execute(_LOCK, {"key": self._name}).first()) is None:
             opening = upsert(connection, budgets).values(name=self._name, tokens=0, cost=0)
             connection.execute(opening.on_conflict_do_nothing())
         return spent
+
+
+def _left(limit: int | None, spent: int) -> int:
+    return _UNLIMITED if limit is None else min(limit - spent, _UNLIMITED)

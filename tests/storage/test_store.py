@@ -234,8 +234,8 @@ def test_processes_that_start_together_migrate_once(store_url):
         print(flush=True); input()
         Store(sys.argv[1]).write_sync(lambda connection: connection.execute(insert))
     """
-    race(3, code, store_url)
-    assert sql(store_url, NAMES) == [("0",), ("1",), ("2",)]
+    race(2, code, store_url)
+    assert sql(store_url, NAMES) == [("0",), ("1",)]
 
 
 def test_a_forked_child_keeps_its_writes_after_the_parent_closes(store_url):

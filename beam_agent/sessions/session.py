@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._bridge import run_sync
 from .._checks import check_count, check_label
+from .._threads import in_thread
 from ..agent.agent import Agent
 from ..agent.loop import execute
 from ..agent.pausing import resumed_state
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from .stored import SessionInfo
 
 _Start = Callable[[Conversation], RunState]
+_storage_loaded = False
 
 
 class SessionStateError(ValueError):
@@ -51,7 +53,8 @@ class Session:
         id = check_label("a session's id", id)
         if store is None:
             return cls(agent, id, Keeper())
-        from ..storage import Store, schema  # Loads SQLAlchemy.
+        await _load_storage(store)
+        from ..storage import Store, schema
         from .stored import keeper_of
 
         keeper = keeper_of(Store(store), schema.check_key("a session's id", id))
@@ -67,6 +70,7 @@ class Session:
         store: "StoreLike", *, prefix: str = "", after: str = "", limit: int | None = None
     ) -> "builtins.list[SessionInfo]":
         """Describe stored sessions in order of id. The last id of a page is the next's `after`."""
+        await _load_storage(store)
         from ..storage import Store
         from .stored import list_sessions
 
@@ -151,3 +155,18 @@ class Session:
 
     def __repr__(self) -> str:
         return f"Session(id={self.id!r}, turns={self._keeper.conversation.turns})"
+
+
+async def _load_storage(store: "StoreLike") -> None:
+    """Import SQLAlchemy and the driver in a thread, where the wait stalls no other task."""
+    global _storage_loaded
+
+    def load() -> None:
+        from ..storage import Store
+        from . import stored  # noqa: F401
+
+        Store(store).read_sync(lambda _: None)
+
+    if not _storage_loaded:
+        await in_thread(load)
+        _storage_loaded = True

@@ -106,6 +106,23 @@ async def test_a_process_that_dies_while_resuming_runs_no_tool_twice(store_url):
     assert_valid_transcript(session.messages)
 
 
+def test_not_even_the_first_use_imports_or_connects_on_the_loops_thread(sqlite_url):
+    code = f"""{PRELUDE}
+        import asyncio, threading
+        def watch(event, args):
+            slow = event == "sqlite3.connect" or (event == "import" and "sqlalchemy" in args[0])
+            if slow:
+                places.add(threading.current_thread() is threading.main_thread())
+        async def main():
+            await (await Session.open(counter, "s", store=sys.argv[1])).run("go")
+        places = set()
+        sys.addaudithook(watch)
+        asyncio.run(main())
+        print(places)
+    """
+    assert python(code, sqlite_url).stdout == "{False}\n"
+
+
 async def test_a_long_run_renews_its_lease(sqlite_url, monkeypatch):
     monkeypatch.setattr(stored, "LEASE_SECONDS", 0.1)
     leases = set()

@@ -1,5 +1,6 @@
 """The pages as a person sees them, in Chromium."""
 
+import re
 import threading
 from functools import partial
 from queue import SimpleQueue
@@ -61,7 +62,7 @@ def test_the_overview_has_the_known_figures(page, site):
     assert table(page, "Agents")[0] == timed
 
     page.get_by_role("link", name="timed").click()
-    page.wait_for_url("**/?agent=timed")
+    page.wait_for_url(re.compile("agent=timed"))
     assert tiles(page)["Duration p50"] == ["50 s", "p95 95 s · p99 99 s"]
     assert tiles(page)["Overhead p50"] == ["50 ms", "p95 95 ms · p99 99 ms"]
     chart = page.get_by_role("img", name="Runs over time")
@@ -73,14 +74,14 @@ def test_runs_are_paged_and_filtered(page, site):
     page.goto(f"{site}/runs?agent=timed")
     first = table(page, "Runs")
     page.get_by_role("link", name="Older").click()
-    page.wait_for_url("**before=*")
+    page.wait_for_url(re.compile("before="))
     assert [row[4] for row in first + table(page, "Runs")] == [f"{n} s" for n in range(100, 0, -1)]
     expect(page.get_by_role("link", name="Older")).to_have_count(0)
 
     page.get_by_label("Agent").select_option("")
     page.get_by_label("Status").select_option("failed")
     page.get_by_role("button", name="Apply").click()
-    page.wait_for_url("**status=failed*")
+    page.wait_for_url(re.compile("status=failed"))
     assert [(row[1], row[3]) for row in table(page, "Runs")] == [
         ("articles pipeline", "stage_failed"),
         (HOSTILE, "verification_failed"),

@@ -2,10 +2,8 @@
 
 from functools import partial
 
-from .. import events
 from ..events import ErrorType
 from ..messages import Message
-from ..telemetry import listening
 from . import reports
 from .attempts import ask_model
 from .calls import admit_calls, run_calls
@@ -44,7 +42,6 @@ async def _loop(state: RunState) -> None:
 async def execute(state: RunState) -> Run:
     """Run the loop in a task of its own, and return a classified `Run` whatever it does."""
     seconds = state.open()
-    state.span.before_end = partial(_close_books, state)
     try:
         failure = await state.span.guard(partial(_classified, state), seconds)
     except Expired:
@@ -71,11 +68,3 @@ async def _classified(state: RunState) -> Failure | None:
             state.span.abandon_children()
         return failure.with_traceback(None)
     return None
-
-
-def _close_books(state: RunState) -> None:
-    state.interrupt()
-    if state.ledger.parent is not None:
-        state.ledger.parent.runs_inside.discard(state.ledger)
-    if listening(events.USAGE_RECORDED.name):
-        state.span.point(events.USAGE_RECORDED, reports.own_totals(state), {})

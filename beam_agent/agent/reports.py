@@ -6,8 +6,7 @@ from ..events import USAGE_MEASUREMENTS
 from ..usage import Usage, total
 from .run import Run
 from .spans import Fields
-from .state import MS, RunState
-from .trace import ModelStep, ToolStep, VerificationStep, model_time_ms, tool_time_ms
+from .trace import ModelStep, Step, ToolStep, VerificationStep, model_time_ms, tool_time_ms
 
 _measured = attrgetter(*USAGE_MEASUREMENTS)
 _VERIFICATION_ERRORS = {"failed": "verification_failed", "unknown": "unexpected_result"}
@@ -23,7 +22,7 @@ def run_stop(run: Run) -> tuple[Fields, Fields]:
 def model_stop(step: ModelStep) -> tuple[Fields, Fields]:
     measurements = usage_fields(step.usage) if step.usage else {}
     if step.time_to_first_token_ms is not None:
-        measurements["time_to_first_token"] = round(step.time_to_first_token_ms * MS)
+        measurements["time_to_first_token"] = _ns(step.time_to_first_token_ms)
     metadata = _outcome(step.error_type)
     metadata["finish_reason"] = step.finish_reason
     return measurements, metadata
@@ -39,16 +38,19 @@ def verification_stop(step: VerificationStep) -> tuple[Fields, Fields]:
     return {}, metadata
 
 
-def own_totals(state: RunState) -> Fields:
-    steps = state.trace
+def own_totals(steps: list[Step]) -> Fields:
     fields = usage_fields(total([s.usage for s in steps if isinstance(s, ModelStep) and s.usage]))
-    fields["model_time"] = round(model_time_ms(steps) * MS)
-    fields["tool_time"] = round(tool_time_ms([*steps, *state.outcomes.values()]) * MS)
+    fields["model_time"] = _ns(model_time_ms(steps))
+    fields["tool_time"] = _ns(tool_time_ms(steps))
     return fields
 
 
 def usage_fields(usage: Usage) -> Fields:
     return dict(zip(USAGE_MEASUREMENTS, _measured(usage), strict=False))
+
+
+def _ns(milliseconds: float) -> int:
+    return round(milliseconds * 1_000_000)
 
 
 def _outcome(error_type: str | None) -> Fields:

@@ -11,8 +11,9 @@ from .._text import clip, describe, format_traceback
 from ..events import ErrorType, Event
 from ..messages import Message, ToolCall
 from ..models.policies import Route
-from ..telemetry import unique_id
+from ..telemetry import listening, unique_id
 from ..usage import NANO
+from . import reports
 from .guardrails import Breach, Guardrails, before_turn, digest, fingerprint, to_nano
 from .ledger import Ledger
 from .run import Checkpoint, PendingCall, Run
@@ -112,9 +113,18 @@ class RunState:
         if limits.max_repeats is not None:
             self.repeats = Counter(dict(prior.repeats))
         self.span = Span.isolated(events.RUN, parent, ledger, {})
+        self.span.before_end = self._close_books
         if ledger.parent is not None:
             ledger.parent.runs_inside.add(ledger)
         return (max(0, time_left) + limits.timeout_grace_ms * MS) / NANO
+
+    def _close_books(self) -> None:
+        self.interrupt()
+        if self.ledger.parent is not None:
+            self.ledger.parent.runs_inside.discard(self.ledger)
+        if listening(events.USAGE_RECORDED.name):
+            totals = reports.own_totals([*self.trace, *self.outcomes.values()])
+            self.span.point(events.USAGE_RECORDED, totals, {})
 
     def elapsed_ms(self) -> float:
         return (monotonic_ns() - self.started) / MS

@@ -13,7 +13,6 @@ from ...agent.agent import Agent
 from ...agent.attempts import ask_model
 from ...agent.calls import run_calls
 from ...agent.guardrails import Guardrails
-from ...agent.loop import _close_books
 from ...agent.run import Run, RunError
 from ...agent.signature import explain
 from ...agent.startup import start_up
@@ -172,7 +171,6 @@ class Function:
         if activation.token_cap is not None:
             run.limits = replace(run.limits, max_total_tokens=activation.token_cap)
         run.open()
-        run.span.before_end = partial(_close_books, run)
         ending = await run.span.guard(partial(self._function, Context(activation, run)), None)
         status: Any = "suspended" if isinstance(ending, Suspend) else "finished"
         summary = Run(status, iterations=run.iteration, tool_calls=run.tool_calls)

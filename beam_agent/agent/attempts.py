@@ -163,6 +163,7 @@ def _note_reply(bill: Bill, span: Span, reply: Reply, deltas: Deltas | None) -> 
         step.time_to_first_token_ms = reply.time_to_first_token * 1000
     if deltas and (first := deltas.finish(message.content)) and not step.time_to_first_token_ms:
         step.time_to_first_token_ms = (first - span.started) / MS
+    step.replayed = reply.replayed is True
     step.finish_reason = replies.finish_reason(reply)
     cut_off = _CUT_OFF.get(step.finish_reason)
     step.error_type = cut_off and "truncated"

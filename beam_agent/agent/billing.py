@@ -8,6 +8,7 @@ from typing import Any
 from .._bridge import Job
 from ..models.policies import Route
 from ..models.prices import Prices, known_prices, prices_of
+from ..models.protocol import Request
 from ..usage import Usage
 from .budget import Amount, Budget
 from .guardrails import Breach
@@ -41,6 +42,9 @@ class Bill:
         for budget in sorted(state.ledger.budgets, key=lambda budget: budget.account.identity):
             hold = await budget.reserve(amount, state.ledger.deadline)
             if isinstance(hold, Breach):
+                can_replay = getattr(model, "can_replay", None)
+                if can_replay and await can_replay(Request(state.context, state.tools.specs)):
+                    break
                 raise state.reject(hold, "before_step")
             if hold is not None:
                 self.holds += ((budget, hold),)
@@ -71,6 +75,8 @@ class Bill:
                 state.estimator().correct(state.context, usage.input_tokens)
             step.usage = usage
             state.ledger.charge(usage, self.tokens, self.cost)
+            if step.replayed:  # The budgets were charged when the provider gave it.
+                self.tokens = self.cost = 0
         state.record(step)
 
     def interrupt(self) -> None:

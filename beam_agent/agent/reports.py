@@ -20,7 +20,7 @@ def run_stop(run: Run) -> tuple[Fields, Fields]:
 
 
 def model_stop(step: ModelStep) -> tuple[Fields, Fields]:
-    measurements = usage_fields(step.usage) if step.usage else {}
+    measurements = usage_fields(step.usage) if step.usage and not step.replayed else {}
     if step.time_to_first_token_ms is not None:
         measurements["time_to_first_token"] = _ns(step.time_to_first_token_ms)
     metadata = _outcome(step.error_type)
@@ -39,7 +39,8 @@ def verification_stop(step: VerificationStep) -> tuple[Fields, Fields]:
 
 
 def own_totals(steps: list[Step]) -> Fields:
-    fields = usage_fields(total([s.usage for s in steps if isinstance(s, ModelStep) and s.usage]))
+    billed = [s.usage for s in steps if isinstance(s, ModelStep) and s.usage and not s.replayed]
+    fields = usage_fields(total(billed))
     fields["model_time"] = _ns(model_time_ms(steps))
     fields["tool_time"] = _ns(tool_time_ms(steps))
     return fields

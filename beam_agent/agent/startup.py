@@ -4,15 +4,14 @@ from collections.abc import Callable
 from contextvars import ContextVar
 
 from ..events import ErrorType
-from ..models.policies import Route
 from ..models.prices import prices_of
 from .state import Failure, RunState
 from .tools import Toolbox
 
-route_hook: ContextVar[Callable[[list[Route]], list[Route]] | None] = ContextVar(
-    "beam_agent.route_hook", default=None
+start_hook: ContextVar[Callable[[RunState], None] | None] = ContextVar(
+    "beam_agent.start_hook", default=None
 )
-"""Stands between each run in this context and its models, as Beam's replay cache does."""
+"""Sees each run in this context start. Beam wraps its routes, to measure and replay the calls."""
 
 
 async def start_up(state: RunState) -> None:
@@ -20,8 +19,8 @@ async def start_up(state: RunState) -> None:
     agent, ledger = state.agent, state.ledger
     try:
         state.routes = [route.for_run() for route in state.routes]
-        if hook := route_hook.get():
-            state.routes = hook(state.routes)
+        if hook := start_hook.get():
+            hook(state)
         if agent._toolsets:
             listed = [tool for toolset in agent._toolsets for tool in await toolset.list_tools()]
             state.tools = Toolbox([*state.tools.values(), *listed])

@@ -23,6 +23,7 @@ class ModelStep:
     time_to_first_token_ms: float | None = None
     error_type: str | None = "interrupted"
     error: str | None = None
+    replayed: bool = False
     kind: Literal["model"] = "model"
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from time import monotonic_ns
 from typing import Any, NamedTuple
 
 import apache_beam as beam
@@ -10,8 +11,10 @@ from apache_beam.pvalue import PCollection
 from .._text import describe
 from ..agent.agent import Agent
 from ..agent.run import Run
+from ..agent.startup import start_hook
 from ..events import ErrorType
 from .flight import OverlappingDoFn
+from .meter import Meter
 from .metrics import Cost, Tally
 from .worker import AgentFactory, Provision, Setup
 
@@ -44,28 +47,35 @@ class AgentDoFn(OverlappingDoFn):
     def setup(self) -> None:
         self._agent = self._provision()
 
-    def work(self, element: Any) -> Callable[[], Awaitable[Run]]:
+    def work(self, element: Any) -> Callable[[], Awaitable[tuple[Run, Cost]]]:
         try:
             goal = element if self._goal is None else self._goal(element)
             if not isinstance(goal, str):
                 raise TypeError(f"a goal is a string, not {type(goal).__name__}; see `goal=`")
         except Exception as error:
             return partial(_unstarted, f"the element has no goal: {describe(error)}")
-        return partial(self._agent.run, goal)
+        return partial(_measured, self._agent, goal)
 
-    def output(self, element: Any, run: Run) -> tuple[Any, Run]:
-        tally = Tally()
+    def output(self, element: Any, result: tuple[Run, Cost]) -> tuple[Any, Run]:
+        (run, cost), tally = result, Tally()
         if run.ok:
-            tally.committed(Cost.of(run))
+            tally.committed(cost)
         else:
-            tally.failed(Cost.of(run))
+            tally.failed(cost)
             tally.error(run.error_type or "suspended")
         tally.publish()
         return element, run
 
 
-async def _unstarted(reason: str) -> Run:
-    return Run("failed", error_type=ErrorType.STARTUP_FAILED, error=reason)
+async def _measured(agent: Agent, goal: str) -> tuple[Run, Cost]:
+    meter = Meter()
+    start_hook.set(meter.watch)
+    run = await agent.run(goal)
+    return run, meter.cost(monotonic_ns(), run.iterations, run.trace)
+
+
+async def _unstarted(reason: str) -> tuple[Run, Cost]:
+    return Run("failed", error_type=ErrorType.STARTUP_FAILED, error=reason), Cost()
 
 
 class Runs(NamedTuple):

@@ -9,8 +9,6 @@ from typing import NamedTuple
 from apache_beam.metrics.metric import Metrics
 from apache_beam.utils.histogram import LinearBucket
 
-from ..agent.run import Run
-from ..agent.trace import ModelStep, RejectionStep, Step
 from ..usage import NOTHING, Usage
 
 RUNTIME = "beam_agents.runtime"
@@ -30,23 +28,6 @@ class Cost(NamedTuple):
     iterations: int = 0
     usage: Usage = NOTHING
     guardrails: Sequence[str] = ()
-
-    @staticmethod
-    def of(run: Run) -> "Cost":
-        attempts = [step.duration_ms for step in run.trace if isinstance(step, ModelStep)]
-        return Cost(
-            run.duration_ms,
-            run.overhead_ms,
-            attempts,
-            run.tool_calls,
-            run.iterations,
-            run.usage,
-            () if run.ok else guardrails_in(run.trace),
-        )
-
-
-def guardrails_in(trace: Sequence[Step]) -> list[str]:
-    return [step.guardrail for step in trace if isinstance(step, RejectionStep)]
 
 
 @dataclass(slots=True)

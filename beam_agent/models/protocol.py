@@ -32,7 +32,8 @@ class Reply:
     """A model's whole answer to a request.
 
     A `finish_reason` of `length` or `content_filter` marks it as cut off. `provider_data` stays on
-    the reply's `Message`. `time_to_first_token` is in seconds.
+    the reply's `Message`. `time_to_first_token` is in seconds. A `replayed` reply was paid for
+    before: it counts towards its run's limits, but not in events or a `Budget`.
     """
 
     text: str = ""
@@ -41,13 +42,15 @@ class Reply:
     finish_reason: str | None = None
     provider_data: Any = field(default=None, repr=False)
     time_to_first_token: float | None = None
+    replayed: bool = False
 
 
 class Model(Protocol):
     """All that a model needs.
 
     It may also have a `provider` label, `prices`, `max_output_tokens`, and a `for_run()` method
-    that returns the model for one run to use, or raises if no run can start.
+    that returns the model for one run to use, or raises if no run can start. One that replays
+    may have `async can_replay(request)`, so that a spent `Budget` doesn't refuse a free reply.
     """
 
     @property

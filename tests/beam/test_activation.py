@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from beam_agent import Agent, Message, ModelError, Reply, RunError, ToolError, Usage, tool
+from beam_agent import Agent, Budget, Message, ModelError, Reply, RunError, ToolError, Usage, tool
 from beam_agent.beam import AgentConfig, Approval, Complete, Suspend, ToolResult
 from beam_agent.beam.keyed.state import Event, KeyState
 from beam_agent.models import Fallback, OpenAIChat, Prices, Retry
@@ -162,6 +162,33 @@ class TestModels:
         first = Key(delegate).send("go")
         assert Key(delegate, place=first.place).send("go").values == first.values
         assert (first.counts["llm_calls"], len(sink.take("calls"))) == (1, 1)
+
+    def test_the_tools_of_a_run_inside_are_counted_and_are_no_overhead(self):
+        async def wait():
+            await asyncio.sleep(0.02)
+
+        async def delegate(ctx):
+            await Agent(ScriptedModel([call("wait"), "done"]), tools=[wait]).run("hi")
+            return Complete()
+
+        key = Key(delegate).send("go")
+        assert (key.counts["tool_calls"], key.traces[-1].name) == (1, "tool_call")
+        assert key.samples["activation_ms"][0] - key.samples["overhead_ms"][0] >= 19
+
+    @pytest.mark.parametrize("limit", [15, 1000])
+    async def test_a_replay_is_not_billed_again_nor_refused_by_a_spent_budget(
+        self, seen, sqlite_url, limit
+    ):
+        budget = Budget(max_tokens=limit, store=sqlite_url, name="job")
+        agent = Agent(ScriptedModel(["ok"], prices=Prices(input=1, output=1)), budget=budget)
+        first = Key(agent).send("go")
+        [replayed] = Key(agent, place=first.place).send("go").values
+        assert (replayed.usage, await budget.spent_tokens()) == (first.values[0].usage, 15)
+        for name in ("model.stop", "usage.recorded"):
+            spent = [each.measurements for each in seen.named(name)]
+            assert [each.get("input_tokens", 0) for each in spent] == [10, 0]
+            assert [each.get("cost_nano_usd", 0) for each in spent] == [15_000, 0]
+        assert Key(agent).send("new").counts["failed_llm_calls"] == (0 if limit == 15 else 1)
 
     def test_a_failed_activations_reply_is_not_given_to_the_next(self):
         key = Key(Agent(ScriptedModel(["", "ok"]))).send("go", "go")

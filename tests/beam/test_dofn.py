@@ -142,6 +142,14 @@ def test_metrics_have_known_values(sink, runner):
     }
 
 
+def test_a_sub_agents_calls_are_counted(sink):
+    model = ScriptedModel([call("helper", goal="hi"), "done"])
+    agent = Agent(model, tools=[Agent(echo()).as_tool("helper")])
+    counters, distributions = metrics(pairs(sink, ["a"], AgentDoFn(agent))[1])
+    assert counters == {"activations": 1, "llm_calls": 3, "tool_calls": 1}
+    assert (distributions["llm_ms"][0], distributions["tokens"]) == (3, [1, 45])
+
+
 def test_unknown_usage_is_no_sample_and_a_suspended_run_is_an_error(sink):
     model = FunctionModel(lambda r: call("add", a=1, b=2) if r.messages[0].content else "ok")
     agent = Agent(model, tools=[tool(add, needs_approval=True)])

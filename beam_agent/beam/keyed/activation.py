@@ -6,7 +6,7 @@ import pickle
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import blake2b
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
@@ -15,14 +15,15 @@ from ..._checks import check_count
 from ..._text import describe
 from ...agent.guardrails import digest
 from ...agent.run import RunError
-from ...agent.startup import route_hook
+from ...agent.startup import start_hook
 from ...agent.state import MS, RunState
+from ..meter import Meter
 from . import memory
 from .config import AgentConfig
 from .keys import key_to_text
-from .meter import Meter
 from .records import Reason, ToolIntent
 from .replay import Replay
+from .replies import replaying
 from .report import Report
 from .state import Failed, Outcome, Succeeded, Suspension, Work
 
@@ -81,7 +82,6 @@ class Activation:
         self.state: RunState | None = None
         self._store = cast("Store | None", config.store)
         self._replay = Replay(self.scope, self._store)
-        self._meter = Meter(self._replay)
         self._trace_id = digest(place, "trace", work.first_turn)
         self._intents: dict[str, ToolIntent] = {}
         self._repeats: Counter[str] = Counter()
@@ -115,7 +115,8 @@ class Activation:
     async def run(self, behaviour: Behaviour) -> Outcome:
         """Return an outcome whatever the behaviour does. Only the caller's cancellation raises."""
         report = Report(self._trace_id, self.scope, self.work)
-        route_hook.set(self._meter.wrap)
+        meter = Meter()
+        start_hook.set(partial(self._watch, meter))
         timeout_ms = self.config.activation_timeout_ms
         outcome: Outcome
         try:
@@ -126,9 +127,15 @@ class Activation:
         except BaseException as error:
             if cast("asyncio.Task[Any]", asyncio.current_task()).cancelling():
                 raise
-            late = timeout.expired() or monotonic_ns() - report.started >= timeout_ms * MS
+            late = timeout.expired() or monotonic_ns() - meter.started >= timeout_ms * MS
             outcome = self._failure(error, late)
-        return report.finish(outcome, self._meter.calls, self.state)
+        if self.state:  # A function's own run, which has all its tools, never meets the hook.
+            meter.include(self.state)
+        return report.finish(outcome, meter, self.state)
+
+    def _watch(self, meter: Meter, run: RunState) -> None:
+        meter.watch(run)
+        run.routes = replaying(run.routes, self._replay, meter.calls)
 
     async def _draft(self, behaviour: Behaviour) -> Succeeded:
         work = self.work

@@ -56,9 +56,7 @@ class Replay:
 
     async def recall(self, question: str, ask: Callable[[], Awaitable[bytes]]) -> bytes:
         """Return the answer that an earlier attempt got, or else `ask()` and keep that."""
-        # A step is the nth asking of one question, since concurrent steps start in any order.
-        ids = (digest(_FORMAT_VERSION, self._scope, question, step) for step in count())
-        id = next(id for id in ids if id not in self._asked)
+        id = self._next_id(question)
         self._asked.add(id)
         try:
             return _recent.entries.get(id) or _recent.keep(id, await self._fetch(id, ask))
@@ -66,10 +64,26 @@ class Replay:
             self._asked.discard(id)  # A retry of the question is the same step.
             raise
 
+    async def knows(self, question: str) -> bool:
+        id = self._next_id(question)
+        return bool(_recent.entries.get(id) or await self._find(id))
+
+    def _next_id(self, question: str) -> str:
+        # A step is the nth asking of one question, since concurrent steps start in any order.
+        ids = (digest(_FORMAT_VERSION, self._scope, question, step) for step in count())
+        return next(id for id in ids if id not in self._asked)
+
+    async def _find(self, id: str) -> bytes | None:
+        if self._store is None:
+            return None
+        from ...storage import replays
+
+        return await self._store.read(partial(replays.find, id))
+
     async def _fetch(self, id: str, ask: Callable[[], Awaitable[bytes]]) -> bytes:
         if self._store is None:
             return await ask()
         from ...storage import replays
 
-        stored = await self._store.read(partial(replays.find, id))
+        stored = await self._find(id)
         return stored or await self._store.write(partial(replays.keep, id, await ask()))

@@ -379,6 +379,22 @@ class TestLongTermMemory:
         ]
         assert key.counts["longterm_upserts"] == 7
 
+    @staticmethod
+    async def add_up(ctx):
+        ctx.longterm.save("sum", await ctx.longterm.load("sum", 0) + ctx.events[0])
+        return Complete(await ctx.longterm.load("sum"))
+
+    @pytest.mark.parametrize("retry", [(10, 1, 100), (1, 100, 10)])
+    def test_a_retry_in_another_order_applies_each_change_once(self, sqlite_url, retry):
+        config = AgentConfig(store=sqlite_url)
+        first = Key(self.add_up, config).send(1, 10, 100)
+        assert Key(self.add_up, config, first.place).send(*retry).values[-1] == 111
+
+    def test_a_job_id_used_again_for_new_input_reads_nothing_stale(self, sqlite_url):
+        config = AgentConfig(store=sqlite_url, job_id="nightly")
+        first = Key(self.add_up, config).send(1, 10)
+        assert Key(self.add_up, config, first.place).send(100, 10).values == [111, 121]
+
     def test_keys_and_namespaces_are_apart(self, store):
         config, read = AgentConfig(store=store), ({}, "", 9)
         Key(self.obey, config).send(({"a": 1}, "", 9))

@@ -39,6 +39,11 @@ async def ask_first(ctx):
     return Suspend("where I was")
 
 
+async def count(ctx):
+    ctx.longterm.save("n", await ctx.longterm.load("n", 0) + 1)
+    return Complete(await ctx.longterm.load("n"))
+
+
 def reasons(out):
     return [error.reason for error in out.errors]
 
@@ -118,6 +123,18 @@ def test_state_is_per_window_and_outputs_have_their_inputs_time(sink, runner):
     _ = out.output | beam.Map(described) | beam.Map(sink.add)
     run(built)
     assert sorted(sink.take()) == [([1], 1, 0), ([1, 3], 3, 0), ([12], 12, 10)]
+
+
+def test_the_windows_of_a_key_lose_none_of_each_others_longterm_writes(sink, sqlite_url):
+    built = pipeline("fn_api")
+    timed = [TimestampedValue(("k", at), at) for at in (1, 11, 21)]
+    inputs = built | beam.Create([0]) | beam.FlatMap(lambda _: timed)
+    out = (
+        inputs | beam.WindowInto(FixedWindows(10)) | RunAgent(count, AgentConfig(store=sqlite_url))
+    )
+    _ = out.output | beam.Values() | beam.Map(sink.add)
+    run(built)
+    assert sorted(sink.take()) == [1, 2, 3]
 
 
 def test_input_that_cannot_be_kept_is_an_error(sink):
@@ -326,10 +343,6 @@ class TestRetries:
         assert len({intent.intent_id for job in jobs for intent in job.intents}) == 4
 
     def test_longterm_writes_apply_once(self, sink, store_url):
-        async def count(ctx):
-            ctx.longterm.save("n", await ctx.longterm.load("n", 0) + 1)
-            return Complete(await ctx.longterm.load("n"))
-
         config = AgentConfig(store=store_url)
         out = run_keyed(sink, [("k", "a"), ("k", "a")], count, config, "retried")
         assert out.output == [("k", 1), ("k", 2)]

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from hashlib import blake2b
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
 
@@ -99,8 +98,11 @@ class Activation:
         from .longterm import LongTerm  # Needs the [sql] extra.
 
         owner = f"{json.dumps(self.config.longterm_namespace)} {key_to_text(self.key)}"
-        # A retry that meets the key's events in another order must not be told stale values.
-        origin = blake2b(b"".join(self.work.events), digest_size=16).hexdigest()
+        # What the store ought to hold depends on the activations before this one. So a retry that
+        # meets other events here reads what the first attempt did, and not what it wrote since.
+        # But a job id of the user's own may have been given, by mistake, to a job with new input.
+        work = self.work
+        origin = work.digest() if self.config.job_id else f"{work.past} {work.seq}"
         return LongTerm(self._store, owner, self._replay, origin)
 
     def intend(self, kind: Literal["tool", "approval"], name: str, arguments: str) -> str:

@@ -1,6 +1,7 @@
 """The keys of one bundle: each takes its inputs in order, while their activations overlap."""
 
-from collections import deque
+import asyncio
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -36,6 +37,7 @@ class Lanes:
         self._config = config
         self._flight: Flight[Lane, Outcome] = Flight()
         self._backlog = 0
+        self._turns: dict[Any, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def offer(self, lane: Lane, input: Input) -> Moves:
         """Take an input, and commit whatever has ended. Block only when at a limit."""
@@ -69,5 +71,11 @@ class Lanes:
         lane.state, effects = step(self._config, lane.key, lane.state, input)
         if work := lane.state.running:
             activation = Activation(self._config, lane.place, lane.key, work)
-            self._flight.start(lane, partial(activation.run, self._behaviour))
+            self._flight.start(lane, partial(self._run, activation))
         return lane, effects
+
+    async def _run(self, activation: Activation) -> Outcome:
+        if self._config.store is None:
+            return await activation.run(self._behaviour)
+        async with self._turns[activation.key]:  # Its windows share their long-term memory.
+            return await activation.run(self._behaviour)

@@ -139,7 +139,7 @@ class _Change:
             for event in state.buffer:
                 self._report(Reason.TTL_WIPED_BATCH, "the key's TTL ran out", [event.payload])
             # The counters stay, or the key's next activation would repeat the ids of its first.
-            self.state = KeyState(state.turn, state.seq, state.timestamp_us)
+            self.state = KeyState(state.turn, state.seq, state.timestamp_us, state.past)
 
     def commit(self, outcome: Succeeded) -> None:
         state, tally, work = self.state, self.effects.tally, self._finish(outcome)
@@ -187,7 +187,7 @@ class _Change:
         state, size = self.state, self.config.batch_size
         batch, state.buffer = state.buffer[:size], state.buffer[size:]
         events = tuple(event.payload for event in batch)
-        work = Work(state.turn, state.turn, state.seq, events, state.memory)
+        work = Work(state.turn, state.turn, state.seq, events, state.memory, state.past)
         if self.config.batching:
             work = work._replace(flush="size" if len(batch) == size else "timer")
         state.running = work
@@ -198,7 +198,14 @@ class _Change:
             suspension.answers.get(intent.intent_id) or _denial(intent)
             for intent in suspension.awaited
         )
-        work = Work(state.turn, suspension.first_turn, state.seq, suspension.events, state.memory)
+        work = Work(
+            state.turn,
+            suspension.first_turn,
+            state.seq,
+            suspension.events,
+            state.memory,
+            state.past,
+        )
         state.running = work._replace(snapshot=suspension.snapshot, answers=answers)
         state.suspension = None
 
@@ -206,6 +213,8 @@ class _Change:
         work, self.state.running = self.state.running, None
         assert work is not None
         self.state.turn += 1
+        if self.config.store is not None:
+            self.state.past = work.digest()
         self.effects.traces += outcome.traces
         return work
 

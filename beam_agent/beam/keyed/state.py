@@ -7,11 +7,12 @@ activation can reach into the state, and one that fails leaves no mark on it.
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from typing import Literal, NamedTuple
 
 from ...agent.run import Run
 from ..metrics import Cost
-from .records import Answer, Reason, ToolIntent, TraceEvent
+from .records import Answer, Reason, ToolIntent, ToolResult, TraceEvent
 
 FORMAT_VERSION = 1
 
@@ -45,16 +46,28 @@ class EndOfInput(NamedTuple):
 
 
 class Work(NamedTuple):
-    """All that an activation starts from. One that resumes has a `snapshot` and `answers`."""
+    """All that an activation starts from. One that resumes has a `snapshot` and `answers`.
+
+    `past` is a digest of the key's earlier activations, where there is a store.
+    """
 
     turn: int
     first_turn: int
     seq: int
     events: tuple[bytes, ...]
     memory: Mapping[str, bytes]
+    past: str
     flush: Literal["size", "timer"] | None = None
     snapshot: bytes | None = None
     answers: tuple[Answer, ...] = ()
+
+    def digest(self) -> str:
+        """Return the next activation's `past`."""
+        verdicts = [
+            (a.intent_id, a.ok if isinstance(a, ToolResult) else a.approved) for a in self.answers
+        ]
+        head = f"{self.past} {self.seq} {verdicts}".encode()
+        return blake2b(b"".join([head, *self.events]), digest_size=16).hexdigest()
 
 
 class Suspension(NamedTuple):
@@ -110,6 +123,7 @@ class KeyState:
     turn: int = 0
     seq: int = 0
     timestamp_us: int = 0
+    past: str = ""
     expires_us: int | None = None
     memory: Mapping[str, bytes] = field(default_factory=dict)
     buffer: tuple[Event, ...] = ()

@@ -101,7 +101,7 @@ class Effector:
             if time() * 1000 >= intent.expires_at_ms:
                 ran = "before it ran" if attempt == 1 else "after an attempt that may have run"
                 raise ToolError(f"the intent expired {ran}")
-            return result(await self._call(intent)).to_json().encode()
+            value = await self._call(intent)
         except ToolError as error:
             return result(error=encodable(str(error))).to_json().encode()
         except BaseException as error:
@@ -109,6 +109,13 @@ class Effector:
                 raise
             # A crash's text may hold what no model should see.
             return result(error=f"the tool crashed ({type(error).__name__})").to_json().encode()
+        try:
+            ToolResult.from_json(stored := result(value).to_json().encode())
+        except Exception:
+            # Still a success, or the agent might ask for the effect again.
+            note = f"the tool ran, but its result ({type(value).__name__}) has no JSON form"
+            stored = result(note).to_json().encode()
+        return stored
 
     async def _call(self, intent: ToolIntent) -> Any:
         found: Tool | None = self._tools.get(intent.name)
@@ -144,7 +151,9 @@ class RunEffector(beam.PTransform[Any, Any]):
         self._dofn = _EffectorDoFn(effector, concurrency, Once("setup", setup))
 
     def expand(self, intents: PCollection[Any]) -> Any:
-        return intents | beam.Filter(lambda intent: intent.kind == "tool") | beam.ParDo(self._dofn)
+        tools = intents | beam.Filter(lambda intent: intent.kind == "tool")
+        # Fused with `RunAgent`, this would carry out the intents of a bundle that then rolls back.
+        return tools | beam.Reshuffle() | beam.ParDo(self._dofn)
 
 
 class _EffectorDoFn(OverlappingDoFn):

@@ -14,7 +14,16 @@ from hypothesis import strategies as st
 from sqlalchemy import select
 
 from beam_agent import ToolContext, ToolError, tool
-from beam_agent.beam import Approval, DecodeRecords, Effector, RunEffector, ToolIntent, ToolResult
+from beam_agent.beam import (
+    Approval,
+    Complete,
+    DecodeRecords,
+    Effector,
+    RunAgent,
+    RunEffector,
+    ToolIntent,
+    ToolResult,
+)
 from beam_agent.storage import StoreError, effects, expiry
 from tests.support.checks import MARKER, ROOT
 
@@ -72,7 +81,6 @@ async def test_an_effect_outlasts_its_callers_cancellation(sqlite_url):
     [
         ("fail", {"how": "kindly"}, "no funds"),
         ("fail", {"how": "crash"}, "the tool crashed (SystemExit)"),
-        ("fail", {"how": "oddly"}, "the tool crashed (PydanticSerializationError)"),
         ("fail", {}, "invalid arguments: how: Field required"),
         ("slow", {}, "timed out after 0.01 s, and may yet take effect"),
         ("other", {}, "the effector has no tool named 'other'"),
@@ -80,14 +88,18 @@ async def test_an_effect_outlasts_its_callers_cancellation(sqlite_url):
 )
 async def test_a_failure_is_a_result_and_is_final(sqlite_url, name, arguments, error):
     def fail(how: str):
-        if how != "oddly":
-            raise ToolError("no funds") if how == "kindly" else SystemExit(MARKER)
-        return object()
+        raise ToolError("no funds") if how == "kindly" else SystemExit(MARKER)
 
     tools = [fail, tool(Sender(60).send, name="slow", timeout_s=0.01)]
     failed = intent(name=name, **arguments)
     assert (await Effector(tools, store=sqlite_url)(failed)).error == error
     assert (await Effector([], store=sqlite_url)(failed)).error == error
+
+
+@pytest.mark.parametrize("value", [object(), json.loads("[" * 220 + "]" * 220)])
+async def test_an_effect_whose_result_is_no_json_is_still_a_success(sqlite_url, value):
+    result = await Effector([tool(lambda: value, name="send")], store=sqlite_url)(intent())
+    assert result.ok and "has no JSON form" in result.value
 
 
 async def test_an_approval_is_never_carried_out(sqlite_url):
@@ -201,6 +213,20 @@ def test_the_transform_runs_each_tool_intent_once(sink, sqlite_url, runner):
     assert {text for text, _ in sink.take("dead")} == {b"\xff"}
 
 
+def test_the_intents_of_a_bundle_that_rolls_back_are_not_carried_out(sink, sqlite_url):
+    async def never_the_same(ctx):
+        return Complete(ctx.act("send", to=uuid.uuid4().hex))
+
+    def send(to: str) -> None:
+        sink.add(to)
+
+    built = pipeline("retried")
+    out = built | beam.Create([("k", 1)]) | RunAgent(never_the_same)
+    _ = out.intents | RunEffector(Effector([send], store=sqlite_url))
+    run(built)
+    assert len(sink.take()) == 1
+
+
 class TestJson:
     plain = st.none() | st.booleans() | st.integers() | st.text()
     keys = st.recursive(plain | st.binary(), lambda inner: st.tuples(inner, inner), max_leaves=4)
@@ -234,6 +260,11 @@ class TestJson:
     def test_a_bad_record_names_its_cause(self, change, cause):
         with pytest.raises(ValueError, match=cause):
             Approval.from_json(json.dumps(json.loads(Approval("1", True).to_json()) | change))
+
+    @pytest.mark.parametrize("kind", [ToolResult, Approval])
+    def test_an_answer_takes_an_id_and_not_the_intent(self, kind):
+        with pytest.raises(TypeError, match="not ToolIntent"):
+            kind(intent(), True)
 
     def test_an_approval_is_only_ever_a_bool(self):
         with pytest.raises(TypeError, match="True or False"):

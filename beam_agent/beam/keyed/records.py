@@ -68,6 +68,9 @@ class ToolResult(Record):
     error: str | None = None
     key: Any = None
 
+    def __post_init__(self) -> None:
+        _check_answers(self.intent_id)
+
     @property
     def ok(self) -> bool:
         return self.error is None
@@ -84,11 +87,17 @@ class Approval(Record):
     key: Any = None
 
     def __post_init__(self) -> None:
+        _check_answers(self.intent_id)
         if not isinstance(self.approved, bool):  # Or "no" would approve.
             raise TypeError(f"approved must be True or False, not {self.approved!r}")
 
 
 Answer = ToolResult | Approval
+
+
+def _check_answers(intent_id: object) -> None:
+    if not isinstance(intent_id, str):
+        raise TypeError(f"an answer takes its intent's intent_id, not {type(intent_id).__name__}")
 
 
 def read_record(text: str | bytes, *kinds: type[Record]) -> Any:

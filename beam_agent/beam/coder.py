@@ -1,9 +1,10 @@
 """How a `Run` crosses a shuffle."""
 
+import copyreg
 import pickle
 import zlib
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import MISSING, replace
 
 from apache_beam.coders.coders import Coder
 from apache_beam.coders.typecoders import registry
@@ -42,3 +43,7 @@ class RunCoder(Coder):
 
 
 registry.register_coder(Run, RunCoder)
+
+# Beam pickles a script's own dataclasses by value. With a copy of this marker in their fields, they
+# seem to have defaults, and pydantic refuses them as an `output_type` or a tool's argument.
+copyreg.pickle(type(MISSING), lambda _: "MISSING")

@@ -34,6 +34,13 @@ async def ask(ctx):
     return Complete((await ctx.call_model("hi")).text)
 
 
+class OneWay:
+    """Pickles, and then doesn't load."""
+
+    def __reduce__(self):
+        return int, ("no",)
+
+
 class TestFailures:
     @pytest.mark.parametrize(
         "error", [ValueError, SystemExit, asyncio.CancelledError, TimeoutError]
@@ -52,7 +59,10 @@ class TestFailures:
             (lambda ctx: None, "returns Complete"),
             (lambda ctx: Suspend(), "has to wait for intents"),
             (lambda ctx: Suspend(wait_for=[ctx.act("a"), "other"]), "has to wait for intents"),
-            (lambda ctx: Complete(threading.Lock()), "the output can't be pickled"),
+            (lambda ctx: Complete(threading.Lock()), "can't encode the output"),
+            (lambda ctx: Complete("\ud800"), "can't encode the output"),
+            (lambda ctx: Complete(OneWay()), "can't encode the output"),
+            (lambda ctx: Complete(ctx.memory.update(a=OneWay())), "memory['a'] can't"),
             (lambda ctx: Complete(ctx.memory.update(a=threading.Lock())), "memory['a'] can't"),
             (lambda ctx: Complete(ctx.memory.update({1: 1})), "keys are strings"),
             (lambda ctx: ctx.act("add", a="one"), "invalid arguments for 'add'"),

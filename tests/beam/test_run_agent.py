@@ -3,7 +3,7 @@
 import asyncio
 import pickle
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import apache_beam as beam
 import pytest
@@ -13,6 +13,7 @@ from apache_beam.transforms.window import FixedWindows, TimestampedValue
 from beam_agent import Agent, Usage, tool
 from beam_agent.beam import AgentConfig, Approval, Complete, RunAgent, Suspend, ToolResult
 from beam_agent.beam.keyed import dofn, lanes, replay
+from beam_agent.beam.keyed.state import KeyState
 from beam_agent.testing import FunctionModel, call
 from tests.support.checks import MARKER, add, assert_valid_transcript
 
@@ -205,6 +206,18 @@ class TestWithAnAgent:
         assert [len(run.messages) for _, run in out.output] == [2]
         assert (out.counters["error_execution_failed"], out.counters["failed_llm_calls"]) == (1, 1)
 
+    def test_a_scripts_own_dataclass_is_an_output_type_and_its_rejection_fails_no_bundle(
+        self, sink
+    ):
+        @dataclass
+        class Verdict:
+            fraud: bool
+
+        model = FunctionModel(lambda _: '{"fraud": true}')
+        agent = Agent(model, output_type=Verdict, verifier=lambda _: False)
+        [error] = run_keyed(sink, [("k", 1)], agent).errors
+        assert (error.run.error_type, error.run.output) == ("verification_failed", {"fraud": True})
+
 
 class TestTimers:
     def test_an_answer_resumes_and_waiting_events_follow_in_order(self, sink):
@@ -347,6 +360,11 @@ class TestRetries:
         out = run_keyed(sink, [("k", "a"), ("k", "a")], count, config, "retried")
         assert out.output == [("k", 1), ("k", 2)]
         assert run_keyed(sink, [("k", "a")], count, config).output == [("k", 3)]
+
+
+def test_an_orphan_leaves_no_state(sink, monkeypatch):
+    monkeypatch.setattr(KeyState, "to_bytes", lambda _: pytest.fail("state was written"))
+    assert reasons(run_keyed(sink, [("k", ToolResult("lost"))], remember)) == ["orphaned_result"]
 
 
 def test_longterm_writes_outlast_a_wipe(sink, sqlite_url):

@@ -16,6 +16,7 @@ from ...agent.guardrails import digest
 from ...agent.run import RunError
 from ...agent.startup import start_hook
 from ...agent.state import MS, RunState
+from ..coder import RunCoder
 from ..meter import Meter
 from . import memory
 from .config import AgentConfig
@@ -204,6 +205,8 @@ class Activation:
     def _failure(self, error: BaseException, late: bool) -> Failed:
         config = self.config
         run = error.run if isinstance(error, RunError) else None
+        if run and run.output is not None:  # An error is pickled, and a typed output may not be.
+            run = RunCoder().decode(RunCoder().encode(run))
         if tokens := self._overspent():
             detail = f"{tokens} tokens against a limit of {config.max_tokens_per_activation}"
             return Failed(Reason.BUDGET_EXCEEDED, detail, run)

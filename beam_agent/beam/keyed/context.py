@@ -6,8 +6,11 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
+from apache_beam.coders.coders import FastPrimitivesCoder
+
 from ... import _json
 from ..._checks import check_label
+from ..._text import describe
 from ...agent import reports
 from ...agent.agent import Agent
 from ...agent.attempts import ask_model
@@ -23,13 +26,15 @@ from ...messages import Message, ToolCall, check_transcript
 from ...models.protocol import Reply, Request
 from .activation import Activation, Complete, Suspend
 from .config import AgentConfig
-from .memory import Packed, drop_oldest, pickled
+from .memory import Packed, drop_oldest
 from .records import Answer
 
 if TYPE_CHECKING:
     from .longterm import LongTerm
 
 ActivationFunction = Callable[["Context"], Awaitable[Complete | Suspend]]
+
+_CODER = FastPrimitivesCoder()
 
 
 class _Step(RunState):
@@ -176,8 +181,16 @@ class Function:
         summary = Run(status, iterations=run.iteration, tool_calls=run.tool_calls)
         run.span.stop(reports.run_stop, summary)
         if isinstance(ending, Complete):
-            pickled("the output", ending.value)  # Or Beam's coder would fail the whole bundle.
+            _check_output(ending.value)
         return ending
 
     def shrink(self, packed: Packed, before: Mapping[str, bytes], room: int) -> Packed:
         return drop_oldest(packed, before, room)
+
+
+def _check_output(value: object) -> None:
+    """Fail the activation, where Beam's coder would fail the whole bundle."""
+    try:
+        _CODER.decode(_CODER.encode(value))
+    except Exception as error:
+        raise TypeError(f"Beam can't encode the output: {describe(error)}") from None

@@ -167,7 +167,10 @@ class KeyedDoFn(beam.DoFn):
 
     def _save(self, lane: Lane, cell: Any, tick: Any, ttl: Any, end: Any) -> None:
         state, last_us = lane.state, lane.window.max_timestamp().micros
-        cell.write(state.to_bytes())
+        if state.turn or state.buffer:
+            cell.write(state.to_bytes())
+        else:  # Never activated, as when only an orphan came, so there are no ids to protect.
+            cell.clear()
         tick_ms = next_tick_ms(self._config, state)
         _set(end, None if tick_ms is None else last_us)
         # Batch runners disagree on whether these two ever fire, and the end of input covers both.

@@ -20,18 +20,24 @@ def unpack(packed: Mapping[str, bytes]) -> dict[str, Any]:
     return {name: pickle.loads(value) for name, value in packed.items()}
 
 
-def pickled(what: str, value: object) -> bytes:
+def pickled(what: str, value: object, known: bytes | None = None) -> bytes:
+    """Some values pickle and then don't load, as many exceptions do. `known` bytes have loaded."""
     try:
-        return pickle.dumps(value, protocol=5)
+        if (stored := pickle.dumps(value, protocol=5)) != known:
+            pickle.loads(stored)
     except Exception as error:
         raise TypeError(f"{what} can't be pickled: {describe(error)}") from None
+    return stored
 
 
 def pack(memory: dict[str, Any], before: Mapping[str, bytes]) -> Packed:
     """Return the entries pickled, least recently changed first."""
     if not isinstance(memory, dict) or not all(isinstance(name, str) for name in memory):
         raise TypeError("working memory is a dict whose keys are strings")
-    packed = {name: pickled(f"memory[{name!r}]", value) for name, value in memory.items()}
+    packed = {
+        name: pickled(f"memory[{name!r}]", value, before.get(name))
+        for name, value in memory.items()
+    }
     return {name: value for name, value in before.items() if packed.get(name) == value} | packed
 
 

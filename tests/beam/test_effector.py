@@ -16,10 +16,8 @@ from sqlalchemy import select
 from beam_agent import ToolContext, ToolError, tool
 from beam_agent.beam import (
     Approval,
-    Complete,
     DecodeRecords,
     Effector,
-    RunAgent,
     RunEffector,
     ToolIntent,
     ToolResult,
@@ -214,15 +212,17 @@ def test_the_transform_runs_each_tool_intent_once(sink, sqlite_url, runner):
 
 
 def test_the_intents_of_a_bundle_that_rolls_back_are_not_carried_out(sink, sqlite_url):
-    async def never_the_same(ctx):
-        return Complete(ctx.act("send", to=uuid.uuid4().hex))
-
     def send(to: str) -> None:
         sink.add(to)
 
     built = pipeline("retried")
-    out = built | beam.Create([("k", 1)]) | RunAgent(never_the_same)
-    _ = out.intents | RunEffector(Effector([send], store=sqlite_url))
+    never_the_same = beam.Map(lambda to: intent(uuid.uuid4().hex, to=to))
+    _ = (
+        built
+        | beam.Create(["a"])
+        | never_the_same
+        | RunEffector(Effector([send], store=sqlite_url))
+    )
     run(built)
     assert len(sink.take()) == 1
 

@@ -23,15 +23,18 @@ class SQLite:
     connections = 4
 
     def __init__(self, url: URL, read_only: bool) -> None:
+        self._url = url
         self._path = Path(str(url.database))
         self._timeout = timeout_of(url)
         self._read_only = read_only
         self._inode: int | None = None
-        self.engine: Engine = create_engine(
-            url, creator=self._connect, pool_size=self.connections, pool_use_lifo=True
-        )
         # SQLite's own wait for its one writer is a sleep and a retry, so threads queue here.
         self.writing: AbstractContextManager[object] = Lock()
+
+    def make_engine(self) -> Engine:
+        return create_engine(
+            self._url, creator=self._connect, pool_size=self.connections, pool_use_lifo=True
+        )
 
     def _connect(self) -> sqlite3.Connection:
         if self._path.is_dir():
@@ -88,11 +91,7 @@ class PostgreSQL:
     _SCHEMA_LOCK = int.from_bytes(b"beamagnt")
 
     def __init__(self, url: URL, read_only: bool) -> None:
-        with needs_extra("postgres"):
-            import psycopg
-
         self._read_only = read_only
-        self._levels = psycopg.IsolationLevel
         self._timeout_ms = math.ceil(timeout_of(url) * 1000)
         # Without these, a server that vanishes holds a thread for as long as TCP cares to.
         defaults = {
@@ -103,12 +102,19 @@ class PostgreSQL:
             "keepalives_interval": "5",
             "tcp_user_timeout": str(max(self._timeout_ms, 10_000)),
         }
-        url = url.set(query={**defaults, **url.query}).difference_update_query(["timeout"])
-        self.engine: Engine = create_engine(
-            url, pool_size=self.connections, pool_use_lifo=True, pool_pre_ping=True
-        )
+        self._url = url.set(query={**defaults, **url.query}).difference_update_query(["timeout"])
         self.writing: AbstractContextManager[object] = nullcontext()
-        event.listen(self.engine, "connect", _limit_lock_waits(self._timeout_ms))
+
+    def make_engine(self) -> Engine:
+        with needs_extra("postgres"):
+            import psycopg
+
+        self._levels = psycopg.IsolationLevel
+        engine = create_engine(
+            self._url, pool_size=self.connections, pool_use_lifo=True, pool_pre_ping=True
+        )
+        event.listen(engine, "connect", _limit_lock_waits(self._timeout_ms))
+        return engine
 
     def moved(self) -> bool:
         return False

@@ -4,34 +4,39 @@ import functools
 import os
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from queue import Empty, SimpleQueue
 from threading import Lock
 from time import monotonic
 from typing import TypeVar
 
-from sqlalchemy import Connection, make_url
+from sqlalchemy import Connection, Engine, make_url
 from sqlalchemy.exc import SQLAlchemyError, StatementError
 
 from .._fork import after_fork
 from . import migrations
 from .backends import Mode, PostgreSQL, SQLite
 from .errors import StoreError
+from .threads import Threads
 from .urls import shown, timeout_of
 
 _T = TypeVar("_T")
 
 
 class Database:
+    """Cheap to make on an event loop: the driver loads with the first transaction."""
+
+    _engine: Engine
+    _driver_errors: tuple[type[Exception], ...] = ()
+    _closer: "weakref.finalize[..., Database] | None" = None
+
     def __init__(self, address: str, read_only: bool) -> None:
         url = make_url(address)
         self.backend = (SQLite if url.drivername == "sqlite" else PostgreSQL)(url, read_only)
-        self.threads = ThreadPoolExecutor(self.backend.connections, "beam-agent-store")
+        self.threads = Threads(self.backend.connections)
         self._name = shown(url)
         self._timeout = timeout_of(url)
         self._read_only = read_only
-        self._driver_error = self.backend.engine.dialect.loaded_dbapi.Error
         self._ready = False
         self._preparing = Lock()
         self._stall = (0.0, "")
@@ -39,7 +44,6 @@ class Database:
         self._slots: SimpleQueue[None] = SimpleQueue()
         for _ in range(self.backend.connections):
             self._slots.put(None)
-        self._closer = weakref.finalize(self, self.backend.engine.dispose)
         _open.add(self)
 
     def transact(self, work: Callable[[Connection], _T], mode: Mode, asked: float) -> _T:
@@ -63,7 +67,7 @@ class Database:
             return self._run(work, mode)
         except StatementError as error:
             cause = self.backend.explain(error.orig or error)
-        except self._driver_error as error:
+        except self._driver_errors as error:
             cause = self.backend.explain(error)
         except SQLAlchemyError as error:
             cause = type(error).__name__
@@ -78,22 +82,26 @@ class Database:
         raise StoreError(message)
 
     def _run(self, work: Callable[[Connection], _T], mode: Mode) -> _T:
-        with self.backend.engine.connect() as connection, connection.begin():
+        with self._engine.connect() as connection, connection.begin():
             self.backend.begin(connection.connection.dbapi_connection, mode)
             return work(connection)
 
     def _prepare(self) -> None:
         with self._preparing:
+            if self._closer is None:
+                self._engine = self.backend.make_engine()
+                self._driver_errors = (self._engine.dialect.loaded_dbapi.Error,)
+                self._closer = weakref.finalize(self, self._engine.dispose)
             if self._ready and self.backend.moved():
                 self._ready = False
-                self.backend.engine.dispose()
+                self._engine.dispose()
             if self._ready:
                 return
             version = self._run(migrations.version_of, "read")
             if self._read_only:
                 migrations.check_current(version)
             else:
-                with self.backend.engine.connect() as connection:
+                with self._engine.connect() as connection:
                     self.backend.adopt(connection.connection.dbapi_connection)
                 if version != migrations.latest():
                     self._run(self._migrate, "write")
@@ -109,7 +117,8 @@ class Database:
             for _ in range(self.backend.connections):
                 self._slots.get(timeout=self._timeout)
                 self._paused += 1
-        self.backend.engine.dispose()
+        if self._closer is not None:
+            self._engine.dispose()
         self._ready = False
 
     def unpause(self) -> None:
@@ -148,7 +157,8 @@ def _after_fork_in_parent() -> None:
 def _start_afresh() -> None:
     # Kept alive and never closed: the sockets are the parent's.
     for each in list(_open):
-        each._closer.detach()
+        if each._closer is not None:
+            each._closer.detach()
         _inherited.append(each)
     _open.clear()
     database.cache_clear()

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from time import monotonic
 from typing import Any, TypeAlias, TypeVar
 
@@ -62,7 +63,7 @@ class Store:
         It goes ahead even if the caller is cancelled. Then `undo` follows it, to give back a
         lease, say, that nobody will use.
         """
-        job = self._submit(work, "write" if durable else "unsynced")
+        job = self.write_soon(work, durable=durable)
         done = asyncio.get_running_loop().create_future()
         job.add_done_callback(lambda _: wake(done))
         try:
@@ -74,13 +75,17 @@ class Store:
             raise
         return job.result()
 
+    def write_soon(self, work: Callable[[Connection], _T], *, durable: bool = True) -> "Future[_T]":
+        """Start a `write` from any thread, without waiting for it."""
+        return self._submit(work, "write" if durable else "unsynced")
+
     def close(self) -> None:
         """Close this process's connections. The next transaction opens them again."""
         close(database(self._url, self._read_only))
 
     def _submit(self, work: Callable[[Connection], _T], mode: Mode) -> "Future[_T]":
         shared = database(self._url, self._read_only)
-        return shared.threads.submit(shared.transact, work, mode, monotonic())
+        return shared.threads.submit(partial(shared.transact, work, mode, monotonic()))
 
     def __eq__(self, other: Any) -> bool:
         return isinstance(other, Store) and vars(other) == vars(self)

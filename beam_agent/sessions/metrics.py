@@ -51,8 +51,8 @@ class SessionMetrics:
         waits = (step.time_to_first_token_ms for step in replies)
         return SessionMetrics(
             **{name: getattr(usage, _SOURCES.get(name, name)) or 0 for name in _COUNTS},
-            prompt_tokens_details=details.pop("prompt_tokens_details", None) or {},
-            completion_tokens_details=details.pop("completion_tokens_details", None) or {},
+            prompt_tokens_details=_take_dict(details, "prompt_tokens_details"),
+            completion_tokens_details=_take_dict(details, "completion_tokens_details"),
             additional_metrics=details,
             time=sum(step.duration_ms for step in replies) / 1000,
             time_to_first_token=next((ms / 1000 for ms in waits if ms is not None), None),
@@ -78,6 +78,11 @@ class SessionMetrics:
 
     def __radd__(self, zero: int) -> "SessionMetrics":
         return SessionMetrics() + self if zero == 0 else NotImplemented
+
+
+def _take_dict(details: dict[str, Any], name: str) -> dict[str, Any]:
+    """A report of any other shape stays where it is, among the additional metrics."""
+    return (details.pop(name, None) or {}) if isinstance(details.get(name), dict | None) else {}
 
 
 _COUNTS = [each.name for each in fields(SessionMetrics) if each.name.endswith("_tokens")]

@@ -101,6 +101,14 @@ async def test_any_text_and_provider_data_survive(begin, reload):
     assert run.messages[1].provider_data == signed
 
 
+async def test_a_usage_report_of_an_odd_shape_is_kept_and_reads_back(begin, reload):
+    report = {"prompt_tokens_details": [{"text": 1}], "completion_tokens_details": 5}
+    session = await begin(ScriptedModel(["hi"], usage=Usage(1, 5, details=report)))
+    await session.run("chat")
+    metrics = (await reload(session)).metrics
+    assert (metrics.prompt_tokens_details, metrics.additional_metrics) == ({}, report)
+
+
 async def test_changing_what_was_handed_out_changes_no_session(begin):
     session = await begin(OBEDIENT)
     run = await session.run("chat")

@@ -52,7 +52,8 @@ class Keeper:
         _keepers.add(self)
 
     @asynccontextmanager
-    async def turn(self) -> AsyncIterator[Conversation]:
+    async def turn(self, longest_s: float) -> AsyncIterator[Conversation]:
+        """Wait for the turn, which its holder needs for `longest_s` at most."""
         async with self.turnstile.admit():
             yield self.conversation
 

@@ -5,6 +5,7 @@ import builtins
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .._bridge import run_sync
@@ -53,7 +54,7 @@ class Session:
         id = check_label("a session's id", id)
         if store is None:
             return cls(agent, id, Keeper())
-        await _load_storage(store)
+        await _load_storage()
         from ..storage import Store, schema
         from .stored import keeper_of
 
@@ -70,7 +71,7 @@ class Session:
         store: "StoreLike", *, prefix: str = "", after: str = "", limit: int | None = None
     ) -> "builtins.list[SessionInfo]":
         """Describe stored sessions in order of id. The last id of a page is the next's `after`."""
-        await _load_storage(store)
+        await _load_storage()
         from ..storage import Store
         from .stored import list_sessions
 
@@ -134,7 +135,9 @@ class Session:
     async def _take_turn(
         self, start: _Start, listener: Callable[[StreamItem], None] | None = None
     ) -> Run:
-        async with self._keeper.turn() as before:
+        limits = self.agent.guardrails
+        longest_s = (limits.max_execution_time_ms + limits.timeout_grace_ms) / 1000
+        async with self._keeper.turn(longest_s) as before:
             state = start(before)
             state.listener = listener
             if state.answers:
@@ -157,16 +160,9 @@ class Session:
         return f"Session(id={self.id!r}, turns={self._keeper.conversation.turns})"
 
 
-async def _load_storage(store: "StoreLike") -> None:
-    """Import SQLAlchemy and the driver in a thread, where the wait stalls no other task."""
+async def _load_storage() -> None:
+    """Import SQLAlchemy in a thread, where the wait stalls no other task."""
     global _storage_loaded
-
-    def load() -> None:
-        from ..storage import Store
-        from . import stored  # noqa: F401
-
-        Store(store).read_sync(lambda _: None)
-
     if not _storage_loaded:
-        await in_thread(load)
+        await in_thread(import_module, ".stored", __package__)
         _storage_loaded = True

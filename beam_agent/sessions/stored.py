@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import lru_cache, partial
@@ -14,10 +14,12 @@ from sqlalchemy import Connection
 from ..agent.run import Run
 from ..messages import Message
 from ..storage import Store, StoreError, sessions
+from ..storage.schema import check_key
 from .conversation import Conversation
 from .keeper import Keeper
 from .metrics import SessionMetrics
 from .records import catch_up, decode_metrics, encode
+from .renewal import renewing
 
 LEASE_SECONDS = 10.0
 """How long a dead process keeps others from its session. A live one renews in good time."""
@@ -48,14 +50,14 @@ class StoredKeeper(Keeper):
             self.conversation = found
 
     @asynccontextmanager
-    async def turn(self) -> AsyncIterator[Conversation]:
+    async def turn(self, longest_s: float) -> AsyncIterator[Conversation]:
         async with self.turnstile.admit():
             lease = self._lease = sessions.Lease(self._id, LEASE_SECONDS, self._stuck)
             self._saving = False
             before = self.conversation = await self._take(lease)
-            renewal = _Renewal(self._store, lease)
             try:
-                yield before
+                with renewing(self._store, lease, longest_s):
+                    yield before
             except (Exception, asyncio.CancelledError) as error:
                 # A save outlasts cancellation, and needs the lease until it lands.
                 if not (self._saving and isinstance(error, asyncio.CancelledError)):
@@ -64,8 +66,6 @@ class StoredKeeper(Keeper):
                     except StoreError:
                         self._stuck = lease
                 raise
-            finally:
-                renewal.stop()
 
     async def mark_resuming(self) -> None:
         await self._store.write(self._lease.mark_resuming)
@@ -98,27 +98,6 @@ class StoredKeeper(Keeper):
         return found
 
 
-class _Renewal:
-    """Keeps a lease. It starts as a timer, which costs less than a task and seldom fires."""
-
-    _pending: asyncio.TimerHandle | asyncio.Task[None]
-
-    def __init__(self, store: Store, lease: sessions.Lease) -> None:
-        async def renew() -> None:
-            while True:
-                with suppress(StoreError):
-                    await store.write(lease.renew, durable=False)
-                await asyncio.sleep(LEASE_SECONDS / 4)
-
-        def begin() -> None:
-            self._pending = asyncio.create_task(renew())
-
-        self._pending = asyncio.get_running_loop().call_later(LEASE_SECONDS / 4, begin)
-
-    def stop(self) -> None:
-        self._pending.cancel()
-
-
 @dataclass(frozen=True, slots=True)
 class SessionInfo:
     """A stored session, without its messages."""
@@ -137,6 +116,10 @@ class SessionInfo:
 async def list_sessions(
     store: Store, prefix: str, after: str, limit: int | None
 ) -> list[SessionInfo]:
+    for name, text in ("prefix", prefix), ("after", after):
+        if text != "":
+            check_key(name, text)
+
     def describe(connection: Connection) -> list[SessionInfo]:
         return [
             SessionInfo(

@@ -81,6 +81,7 @@ class Lease:
     """
 
     def __init__(self, id: str, seconds: float, replaces: "Lease | None" = None) -> None:
+        self.seconds = seconds
         self._id = id
         self._token: str = uuid4().hex
         self._mine = {"key": id, "token": self._token}

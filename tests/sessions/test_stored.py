@@ -1,12 +1,13 @@
 """What only a stored session can do, and suffer."""
 
 import asyncio
+import time
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from beam_agent import Agent, Session, Usage, tool
+from beam_agent import Agent, Guardrails, Session, Usage, tool
 from beam_agent.sessions import SessionStateError, stored
 from beam_agent.storage import StoreError
 from beam_agent.testing import FunctionModel, ScriptedModel, call
@@ -52,6 +53,12 @@ async def test_sessions_are_listed_by_prefix_and_page_and_deleted(store):
 async def test_an_id_that_a_database_would_refuse(id):
     with pytest.raises(ValueError, match="id must be"):
         await Session.open(agent_doing(), id, store="unused.db")
+
+
+@pytest.mark.parametrize("options", [{"after": None}, {"prefix": 7}, {"prefix": "\udc80"}])
+async def test_a_listing_names_the_argument_that_is_wrong(sqlite_url, options):
+    with pytest.raises((TypeError, ValueError), match=f"{min(options)} must be"):
+        await Session.list(sqlite_url, **options)
 
 
 async def test_processes_take_turns_and_lose_none(store_url):
@@ -106,36 +113,63 @@ async def test_a_process_that_dies_while_resuming_runs_no_tool_twice(store_url):
     assert_valid_transcript(session.messages)
 
 
-def test_not_even_the_first_use_imports_or_connects_on_the_loops_thread(sqlite_url):
+def test_no_first_use_imports_or_connects_on_the_loops_thread(sqlite_url, relay):
     code = f"""{PRELUDE}
         import asyncio, threading
         def watch(event, args):
-            slow = event == "sqlite3.connect" or (event == "import" and "sqlalchemy" in args[0])
-            if slow:
+            slow = event == "import" and args[0].startswith(("sqlalchemy", "psycopg"))
+            if slow or event == "sqlite3.connect":
                 places.add(threading.current_thread() is threading.main_thread())
         async def main():
-            await (await Session.open(counter, "s", store=sys.argv[1])).run("go")
+            for store in sys.argv[1:]:
+                await (await Session.open(counter, "s", store=store)).run("go")
         places = set()
         sys.addaudithook(watch)
         asyncio.run(main())
         print(places)
     """
-    assert python(code, sqlite_url).stdout == "{False}\n"
+    assert python(code, sqlite_url, relay.url).stdout == "{False}\n"
 
 
-async def test_a_long_run_renews_its_lease(sqlite_url, monkeypatch):
-    monkeypatch.setattr(stored, "LEASE_SECONDS", 0.1)
-    leases = set()
+def test_a_thread_that_outlives_the_main_one_keeps_its_turns(sqlite_url):
+    code = f"""{PRELUDE}
+        import threading
+        def work():
+            threading.main_thread().join()
+            print(session.run_sync("late").answer)
+        session = Session.open_sync(counter, "s", store=sys.argv[1])
+        session.run_sync("early")
+        threading.Thread(target=work).start()
+    """
+    assert python(code, sqlite_url).stdout == "3\n"
 
-    async def outlast_three_leases(request):
-        while len(leases) < 3:
-            leases.update(sql(sqlite_url, "SELECT holder, held_until_ms FROM beam_agent_sessions"))
-            await asyncio.sleep(0.01)
+
+async def run_blocking_the_loop(url, until, **options):
+    async def block(request):
+        deadline = time.monotonic() + 10
+        while not until(*sql(url, "SELECT holder, held_until_ms FROM beam_agent_sessions")):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
         return "ok"
 
-    session = await Session.open(Agent(FunctionModel(outlast_three_leases)), "s", store=sqlite_url)
-    assert (await session.run("go")).ok
-    assert len({holder for holder, _ in leases}) == 1
+    session = await Session.open(Agent(FunctionModel(block), **options), "s", store=url)
+    return await session.run("go")
+
+
+async def test_a_long_run_renews_its_lease_though_it_blocks_the_loop(sqlite_url, monkeypatch):
+    monkeypatch.setattr(stored, "LEASE_SECONDS", 0.1)
+    leases = set()
+    run = await run_blocking_the_loop(sqlite_url, lambda row: leases.add(row) or len(leases) == 3)
+    assert run.ok and len({holder for holder, _ in leases}) == 1
+
+
+async def test_a_run_that_hangs_past_its_time_limit_lets_its_lease_lapse(sqlite_url, monkeypatch):
+    monkeypatch.setattr(stored, "LEASE_SECONDS", 0.1)
+    limits = Guardrails(max_execution_time_ms=200, timeout_grace_ms=0)
+    run = await run_blocking_the_loop(
+        sqlite_url, lambda row: row[1] / 1000 < time.time() - 0.2, guardrails=limits
+    )
+    assert run.duration_ms < 10_000
 
 
 async def test_a_stalled_process_overwrites_nothing(store):

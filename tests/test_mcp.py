@@ -145,18 +145,24 @@ async def test_a_server_that_says_nothing_fails_the_start():
     assert run.error_type == "startup_failed" and "didn't answer in 0.2 s" in run.error
 
 
-async def test_a_servers_life_from_a_crash_to_its_last_reference(monkeypatch):
+async def test_a_servers_life_from_a_crash_and_a_freeze_to_its_last_reference(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", MARKER)
     tools = MCPTools(COMMAND, cwd=ROOT, env={"GIVEN": "1"})
     run = await calling(tools, "die").run("go")
     assert run.error_type == "runner_crashed" and "failed during a call" in run.error
+    frozen = await about(tools)
+    limits = Guardrails(max_execution_time_ms=500, timeout_grace_ms=0)
+    assert (await calling(tools, "freeze", limits).run("go")).error_type == "execution_timeout"
+    with monkeypatch.context() as impatient:
+        impatient.setattr(tools, "_startup_timeout_s", 0.1)
+        assert "didn't answer" in (await calling(tools, "about").run("go")).error
     restarted = await about(tools)
     assert "GIVEN" in restarted["env"] and "OPENAI_API_KEY" not in restarted["env"]
     del tools
     async with asyncio.timeout(30):
-        while psutil.pid_exists(restarted["pid"]):
+        while psutil.pid_exists(restarted["pid"]) or psutil.pid_exists(frozen["pid"]):
             gc.collect()
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(0.05)
 
 
 async def test_an_http_server_that_goes_away_and_returns():

@@ -20,6 +20,7 @@ from .._fork import after_fork
 from .._shared import SharedState
 
 _T = TypeVar("_T")
+_Request = Callable[[Client], Awaitable[_T]]
 _STOP_SECONDS = 10.0
 
 
@@ -41,7 +42,7 @@ class _Connection:
         _open.add(self)
         self._thread.start()
 
-    async def ask(self, request: Callable[[Client], Awaitable[_T]]) -> _T:
+    async def ask(self, request: _Request[_T]) -> _T:
         with self._lock:
             if self._ended:
                 raise self._error
@@ -93,7 +94,7 @@ class _Connection:
         if self._requests:
             await asyncio.wait(self._requests)
 
-    async def _answer(self, request: Callable[[Client], Awaitable[_T]]) -> _T:
+    async def _answer(self, request: _Request[_T]) -> _T:
         task = asyncio.current_task()
         assert task is not None
         self._requests.add(task)
@@ -110,25 +111,28 @@ class Link(SharedState):
     _connection: _Connection | None = None
     _closer: Any = None
 
-    async def ask(
-        self,
-        transport: Callable[[], Any],
-        request: Callable[[Client], Awaitable[_T]],
-        *,
-        repeatable: bool = False,
-    ) -> _T:
-        """Send a request. If an old connection fails a `repeatable` one, a new one gets it."""
-        connection = self._connect(transport)
-        if repeatable and connection.client is not None:
-            with suppress(Exception):
-                return await connection.ask(request)
-            connection.retire()
-            connection = self._connect(transport)
-        return await connection.ask(request)
+    async def ask(self, transport: Callable[[], Any], request: _Request[_T]) -> _T:
+        return await self._connect(transport).ask(request)
 
-    def abandon_handshake(self) -> None:
-        if (connection := self._connection) and connection.client is None:
-            connection.retire(at_once=True)
+    async def probe(
+        self, transport: Callable[[], Any], request: _Request[_T], seconds: float
+    ) -> _T:
+        """Send a request that is safe to repeat, and give up a connection that fails it.
+
+        If an old connection has broken, a new one gets the request too.
+        """
+        connection = self._connect(transport)
+        try:
+            async with asyncio.timeout(seconds):
+                if connection.client is not None:
+                    with suppress(Exception):
+                        return await connection.ask(request)
+                    connection.retire()
+                    connection = self._connect(transport)
+                return await connection.ask(request)
+        except TimeoutError:
+            connection.retire(at_once=connection.client is None)
+            raise
 
     def close(self) -> None:
         if (connection := self._connection) and connection in _open:

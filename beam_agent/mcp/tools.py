@@ -1,6 +1,5 @@
 """An MCP server's tools, for `Agent(tools=[...])`."""
 
-import asyncio
 import os
 import re
 import shlex
@@ -75,10 +74,8 @@ class MCPTools:
     async def list_tools(self) -> list[Tool]:
         """Ask the server what it offers now. Each run starts with this."""
         try:
-            async with asyncio.timeout(self._startup_timeout_s):
-                offered = await self._link.ask(self._transport, _list_all, repeatable=True)
+            offered = await self._link.probe(self._transport, _list_all, self._startup_timeout_s)
         except TimeoutError:
-            self._link.abandon_handshake()
             raise self._failure(f"didn't answer in {self._startup_timeout_s:g} s") from None
         except Exception as error:
             raise self._failure(f"can't be reached ({_cause(error)})") from None

@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 import sys
+import time
 
 from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
@@ -34,6 +35,11 @@ async def hang() -> str:
         await asyncio.Event().wait()
     finally:
         cancelled.append(True)
+
+
+@server.tool()
+async def freeze() -> str:
+    time.sleep(120)
 
 
 @server.tool()

@@ -33,7 +33,8 @@ def render(template: str, **values: Any) -> str:
 
 def overview_page(connection: Connection, selection: Selection) -> dict[str, Any]:
     figures = overview(connection, selection)
-    return {"figures": figures, "charts": charts(figures["series"])}
+    only_pipelines = not figures["runs"] and queries.has_pipelines(connection, selection)
+    return {"figures": figures, "charts": charts(figures["series"]), "pipelines": only_pipelines}
 
 
 def runs_page(connection: Connection, selection: Selection) -> dict[str, Any]:

@@ -38,6 +38,11 @@ def agents(connection: Connection) -> list[str]:
     return sorted(names)
 
 
+def has_pipelines(connection: Connection, selection: Selection) -> bool:
+    query = select(c.kind).where(*within(selection, "pipeline"))
+    return connection.scalar(query.limit(1)) is not None
+
+
 def runs(connection: Connection, selection: Selection) -> list[dict[str, Any]]:
     """Return a page of runs and pipelines, newest first, and one more if there is another page."""
     query = _rows.order_by(c.started_us.desc(), c.run_id.desc()).limit(PAGE + 1)

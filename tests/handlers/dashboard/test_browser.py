@@ -181,3 +181,4 @@ def test_text_is_legible_in_light_and_dark_and_fits_a_phone(page, site):
             assert page.evaluate(LEAST_CONTRAST) >= 4.5
             backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
     assert len(backgrounds) == 2
+    expect(page.get_by_role("columnheader", name="Calls").first).to_be_in_viewport(ratio=1)

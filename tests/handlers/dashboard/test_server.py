@@ -55,6 +55,8 @@ def test_a_foreign_host_is_refused(site):
         ("/?range=9999d", 200, "Failures by type"),
         ("/runs?agent=&status=&range=+1h", 200, "Older"),
         ("/runs?error=" + quote(HOSTILE), 200, "Nothing matches"),
+        ("/?agent=articles", 200, "Only pipelines match"),
+        ("/?agent=nobody", 200, "Nothing matches"),
         ("/?agent=" + quote(HOSTILE), 200, "verification_failed"),
     ],
 )

@@ -143,7 +143,8 @@ class Key:
         return self
 
     def take(self, input):
-        lane = Lane(self.place, self._key, None, KeyState.from_bytes(self.state.to_bytes()))
+        lane = Lane(self._key, None, KeyState.from_bytes(self.state.to_bytes()))
+        lane.state.place = self.place
         for _, effects in [*self._lanes.offer(lane, input), *self._lanes.finish()]:
             self.values += [value for _, value in effects.outputs]
             self.intents += effects.intents

@@ -483,3 +483,11 @@ def test_every_metric_moves_to_a_known_value(sink, sqlite_url):
 def test_mistakes_are_refused_at_construction(make, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         make()
+
+
+def test_one_graph_launched_twice_gives_new_intent_ids(sink):
+    built = pipeline("fn")
+    (built | beam.Create([("k", "ask")]) | RunAgent(ask_first)).intents | beam.Map(sink.add)
+    for _ in range(2):
+        run(built)
+    assert len({intent.intent_id for intent in sink.take()}) == 2

@@ -53,14 +53,13 @@ class _Open:
 
 
 class KeyedDoFn(beam.DoFn):
-    """Takes `(key as text, (whether it is an answer, the input pickled))`."""
+    """Takes `(key as text, (the job's id, whether it is an answer, the input pickled))`."""
 
     def __init__(
-        self, behaviour: Callable[[], Behaviour], config: AgentConfig, job_id: str, bounded: bool
+        self, behaviour: Callable[[], Behaviour], config: AgentConfig, bounded: bool
     ) -> None:
         self._make_behaviour = behaviour
         self._config = config
-        self._job_id = job_id
         self._bounded = bounded
 
     def setup(self) -> None:
@@ -82,10 +81,13 @@ class KeyedDoFn(beam.DoFn):
         ttl: Any = _TTLS,
         end: Any = _ENDS,
     ) -> Iterator[Any]:
-        key, (is_answer, payload) = element
+        key, (job_id, is_answer, payload) = element
         times = self._config.now_ms(), time.micros
         input = Answered(pickle.loads(payload), *times) if is_answer else Event(payload, *times)
-        yield from self._offer(self._find(key, window, cell, tick, ttl, end), input)
+        opened = self._find(key, window, cell, tick, ttl, end)
+        if not opened.lane.state.place:
+            opened.lane.state.place = digest(job_id, key, window.max_timestamp().micros)
+        yield from self._offer(opened, input)
 
     @on_timer(_TICK)
     def on_tick(
@@ -150,8 +152,7 @@ class KeyedDoFn(beam.DoFn):
         handles = cell, tick, ttl, end
         opened = self._open.get((key, window))
         if opened is None:
-            place = digest(self._job_id, key, window.max_timestamp().micros)
-            lane = Lane(place, key_from_text(key), window, KeyState.from_bytes(cell.read()))
+            lane = Lane(key_from_text(key), window, KeyState.from_bytes(cell.read()))
             opened = self._open[key, window] = _Open(lane, handles)
         opened.handles = handles
         return opened

@@ -19,9 +19,6 @@ MAX_BACKLOG = 10_000
 
 @dataclass(slots=True, eq=False)
 class Lane:
-    """`place` names the job, the key and the window."""
-
-    place: str
     key: Any
     window: Any
     state: KeyState
@@ -70,7 +67,7 @@ class Lanes:
     def _apply(self, lane: Lane, input: Input | Outcome) -> tuple[Lane, Effects]:
         lane.state, effects = step(self._config, lane.key, lane.state, input)
         if work := lane.state.running:
-            activation = Activation(self._config, lane.place, lane.key, work)
+            activation = Activation(self._config, lane.state.place, lane.key, work)
             self._flight.start(lane, partial(self._run, activation))
         return lane, effects
 

@@ -139,7 +139,9 @@ class _Change:
             for event in state.buffer:
                 self._report(Reason.TTL_WIPED_BATCH, "the key's TTL ran out", [event.payload])
             # The counters stay, or the key's next activation would repeat the ids of its first.
-            self.state = KeyState(state.turn, state.seq, state.timestamp_us, state.past)
+            self.state = KeyState(
+                state.place, state.turn, state.seq, state.timestamp_us, state.past
+            )
 
     def commit(self, outcome: Succeeded) -> None:
         state, tally, work = self.state, self.effects.tally, self._finish(outcome)

@@ -116,10 +116,12 @@ Input = Event | Answered | Tick | Watermark | EndOfInput
 class KeyState:
     """`turn` counts the activations begun, and `seq` those committed. Both outlast a wipe.
 
+    `place` names the job, the key and the window.
     `unawaited` and `overdue` are the ids of recent intents whose answers nobody waits for, and
     of those whose deadline has passed. `running` is never stored: a bundle sees its work through.
     """
 
+    place: str = ""
     turn: int = 0
     seq: int = 0
     timestamp_us: int = 0

@@ -54,9 +54,12 @@ class RunAgent(beam.PTransform[Any, Any]):
         self._behaviour = _Behaviours(agent, config, goal, setup)
 
     def expand(self, keyed: PCollection[Any]) -> Any:
-        job_id = self._config.job_id or unique_id()
-        dofn = KeyedDoFn(self._behaviour, self._config, job_id, keyed.is_bounded)
-        admit = beam.FlatMap(_admit).with_output_types(tuple[str, tuple[bool, bytes]])
+        job_id = self._config.job_id or beam.pvalue.AsSingleton(
+            # Drawn when the job runs, since one graph may be launched many times.
+            keyed.pipeline | "Launch" >> beam.Impulse() | "JobId" >> beam.Map(lambda _: unique_id())
+        )
+        dofn = KeyedDoFn(self._behaviour, self._config, keyed.is_bounded)
+        admit = beam.FlatMap(_admit, job_id).with_output_types(tuple[str, tuple[str, bool, bytes]])
         admitted = keyed | "Admit" >> admit.with_outputs("errors", main="inputs")
         activate = beam.ParDo(dofn).with_output_types(
             beam.typehints.KV[Any, self._behaviour.output_type]
@@ -101,13 +104,16 @@ class _Behaviours:
         return self._function
 
 
-def _admit(element: Any) -> Iterator[Any]:
+def _admit(element: Any, job_id: str) -> Iterator[Any]:
     """Give each key one spelling, whatever its coder, and turn away what can't be kept."""
     try:
         if not isinstance(element, tuple | list) or len(element) != 2:
             raise TypeError("the input to RunAgent is (key, event) pairs")
         key, event = element
-        admitted = key_to_text(key), (isinstance(event, Answer), pickled("the event", event))
+        admitted = (
+            key_to_text(key),
+            (job_id, isinstance(event, Answer), pickled("the event", event)),
+        )
     except TypeError as error:
         tally = Tally()
         tally.error(Reason.ACTIVATION_ERROR)

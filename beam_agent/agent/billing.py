@@ -38,8 +38,7 @@ class Bill:
         output = getattr(model, "max_output_tokens", None) or _ASSUMED_OUTPUT_TOKENS
         amount = self._amount(Usage(state.prompt_tokens(), output))
         wait = WaitStep(state.iteration, "budget", state.elapsed_ms())
-        # In one order for all runs, so that no two wait for each other's holds.
-        for budget in sorted(state.ledger.budgets, key=lambda budget: budget.account.identity):
+        for budget in state.ledger.budgets:
             hold = await budget.reserve(amount, state.ledger.deadline)
             if isinstance(hold, Breach):
                 can_replay = getattr(model, "can_replay", None)
@@ -77,6 +76,8 @@ class Bill:
             state.ledger.charge(usage, self.tokens, self.cost)
             if step.replayed:  # The budgets were charged when the provider gave it.
                 self.tokens = self.cost = 0
+                for ledger in state.ledger.chain():
+                    ledger.replayed += (usage,)
         state.record(step)
 
     def interrupt(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from copy import copy
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -83,6 +84,10 @@ def _open_account(store: "StoreLike | None", name: str | None) -> Account:
     return StoredAccount(store, name)
 
 
+def _lesser(left: Any, right: Any) -> Any:
+    return right if left is None else left if right is None else min(left, right)
+
+
 class Budget:
     """A limit on what all the runs that share it may spend together.
 
@@ -127,11 +132,15 @@ class Budget:
             await asyncio.sleep(min(seconds, _POLL_SECONDS * random.uniform(0.5, 1.5)))
         return None
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Budget) and other.account.identity == self.account.identity
-
-    def __hash__(self) -> int:
-        return hash(self.account.identity)
+    def among(self, others: tuple["Budget", ...]) -> tuple["Budget", ...]:
+        """Add this budget. An account is charged only once, under the strictest of its limits."""
+        by_account = {other.account.identity: other for other in others}
+        twin = by_account.get(self.account.identity, self)
+        merged = by_account[self.account.identity] = copy(self)
+        merged.max_tokens = _lesser(self.max_tokens, twin.max_tokens)
+        merged.max_cost_usd = _lesser(self.max_cost_usd, twin.max_cost_usd)
+        # In one order for all runs, so that no two wait for each other's holds.
+        return tuple(by_account[identity] for identity in sorted(by_account))
 
     def __repr__(self) -> str:
         return f"Budget(max_tokens={self.max_tokens}, max_cost_usd={self.max_cost_usd})"

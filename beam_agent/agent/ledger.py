@@ -30,6 +30,7 @@ class Ledger:
         "max_cost",
         "max_tokens",
         "parent",
+        "replayed",
         "runs_inside",
         "tokens",
         "usages",
@@ -54,14 +55,15 @@ class Ledger:
         self.budgets: tuple[Budget, ...] = ()
         self.tokens = self.cost = 0
         self.usages: list[Usage] = []
+        self.replayed: tuple[Usage, ...] = ()
         self._agent = agent
         self._ids: dict[str, Any] | None = None
         if parent is not None:
             self.deadline = min(deadline, parent.deadline)
             self.capped |= parent.capped
             self.budgets = parent.budgets
-        if budget is not None and budget not in self.budgets:
-            self.budgets += (budget,)
+        if budget is not None:
+            self.budgets = budget.among(self.budgets)
 
     def ids(self) -> dict[str, Any]:
         """Return the metadata that all of this work's events carry."""
@@ -86,6 +88,13 @@ class Ledger:
     def usage(self) -> Usage:
         """Return the total so far. What a run that is still going on will use is unknown."""
         return total([*self.usages, Usage()] if self.runs_inside else self.usages)
+
+    def billed(self) -> Usage:
+        """Return the total less the replies that were replayed, which events must not repeat."""
+        usages = self.usages.copy()
+        for usage in self.replayed:
+            usages.remove(usage)
+        return total(usages)
 
     def breach(self) -> Breach | None:
         """Return the first limit on spending, from here upwards, that has been reached."""

@@ -210,7 +210,7 @@ class StageRun:
         result.termination_cause = Termination.NATURAL_COMPLETION
 
     def _emit_usage(self) -> None:
-        usage = usage_fields(self._span.ledger.usage())
+        usage = usage_fields(self._span.ledger.billed())
         self._span.point(events.STAGE_USAGE, usage, self._labels)
 
 

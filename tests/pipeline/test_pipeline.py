@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from beam_agent import Agent, Guardrails, Rejected, tool
+from beam_agent import Agent, Guardrails, Rejected, Reply, tool
 from beam_agent.pipeline import Custom, Phase, Pipeline, Stage
 from beam_agent.testing import FunctionModel, ScriptedModel, call, capture
 from tests.support.checks import MARKER, add, assert_spans_pair, assert_valid_transcript
@@ -420,3 +420,10 @@ async def test_a_run_left_going_makes_the_usage_incomplete():
     release.set()
     assert (await tasks[0]).ok
     assert (result.usage.complete, result.stages[0].usage.complete) == (False, False)
+
+
+async def test_a_replayed_reply_counts_in_the_result_but_not_in_the_stages_event(seen):
+    agent = says(Reply("", [ADD], replayed=True), "done")
+    result = await Pipeline("p", [Stage("only", agent)]).run("go")
+    assert result.usage.input_tokens == 20
+    assert seen.named("stage.usage")[0].measurements["input_tokens"] == 10

@@ -7,7 +7,7 @@ import pytest
 from beam_agent import Agent, Budget, Usage
 from beam_agent.agent.budget import Amount
 from beam_agent.models import Prices
-from beam_agent.testing import ScriptedModel
+from beam_agent.testing import ScriptedModel, call
 from tests.support.stores import race, sql
 
 
@@ -77,3 +77,11 @@ async def test_no_call_is_made_while_the_books_are_out_of_reach(relay):
 def test_a_store_and_a_name_go_together(options):
     with pytest.raises(ValueError, match="both a store and a name"):
         Budget(max_tokens=1, **options)
+
+
+async def test_a_childs_stricter_limit_on_its_parents_account_holds(store):
+    child = spender(Budget(max_tokens=1, store=store, name="team"))
+    model = ScriptedModel([call("child", goal="go"), "done"])
+    budget = Budget(max_tokens=10_000, store=store, name="team")
+    assert (await Agent(model, tools=[child.as_tool("child")], budget=budget).run("go")).ok
+    assert (child.model.requests, await budget.spent_tokens()) == ([], 30)

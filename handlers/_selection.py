@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from beam_agent._checks import check_label
+from beam_agent._checks import check_label, takes
 from beam_agent._text import clip, encodable
 from beam_agent._threads import is_async
 
@@ -46,17 +46,6 @@ def _matcher(keep: Mapping[str, Any]) -> Test:
         return all(field in metadata and metadata[field] in values for field, values in choices)
 
     return test
-
-
-def takes(function: Callable[..., object], count: int) -> bool:
-    """Say whether `function` can be called with `count` arguments."""
-    try:
-        inspect.signature(function).bind(*range(count))
-    except TypeError:
-        return False
-    except ValueError:  # Some built-ins have no signature.
-        pass
-    return True
 
 
 def check_fields(setting: str, fields: Iterable[str]) -> tuple[str, ...]:

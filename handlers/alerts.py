@@ -12,13 +12,14 @@ import structlog
 
 from beam_agent import events, telemetry
 from beam_agent._bridge import run_sync
+from beam_agent._checks import takes
 from beam_agent._threads import is_async
 
 from ._alert_rules import Alert, Rule, Window
 from ._alert_sinks import Sink, log, webhook
 from ._exit import at_exit, not_at_exit
 from ._faults import Faults
-from ._selection import OVERFLOW, Fields, compile_keep, label, takes
+from ._selection import OVERFLOW, Fields, compile_keep, label
 from ._ticker import Ticker
 from ._worker import Worker, close_together
 

@@ -1,10 +1,10 @@
 """What is done once in each worker process, however often the runner copies a DoFn."""
 
-import inspect
 import threading
 from collections.abc import Callable
 from typing import Any
 
+from .._checks import takes
 from .._fork import after_fork
 from .._threads import is_async
 from ..agent.agent import Agent
@@ -53,11 +53,7 @@ class Provision:
 
 
 def is_thunk(function: Callable[[], Any]) -> bool:
-    try:
-        inspect.signature(function).bind()
-    except TypeError:
-        return False
-    return not is_async(function)
+    return takes(function, 0) and not is_async(function)
 
 
 @after_fork

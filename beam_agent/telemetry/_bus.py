@@ -165,20 +165,23 @@ def _bind(function: Handler, config: Any) -> Handler:
     deferred = inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction
     if any(test(f) for test in deferred for f in (function, type(function).__call__)):
         raise TypeError("a handler is a plain function; telemetry.subscribe serves async code")
-    signature = inspect.signature(function)
-
-    def takes(count: int) -> bool:
-        try:
-            signature.bind(*range(count))
-        except TypeError:
-            return False
-        return True
-
-    if takes(4) and (config is not None or not takes(3)):
+    if takes(function, 4) and (config is not None or not takes(function, 3)):
         return lambda event, numbers, labels: function(event, numbers, labels, config)
-    if takes(3):
+    if takes(function, 3):
         return function
+    signature = inspect.signature(function)
     raise TypeError(f"a handler takes (event, measurements, metadata[, config]), not {signature}")
+
+
+def takes(function: Callable[..., object], count: int) -> bool:
+    """Say whether `function` can be called with `count` arguments."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # Some built-ins have no signature.
+        pass
+    return True
 
 
 def _evict(attachment: Attachment, event: str, error: BaseException) -> None:

@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .telemetry._bus import takes as takes
-
 
 def check_count(name: str, value: object, minimum: int = 0) -> None:
     if not isinstance(value, int) or isinstance(value, bool):

@@ -4,9 +4,10 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from beam_agent._checks import check_label, takes
+from beam_agent._checks import check_label
 from beam_agent._text import clip, encodable
 from beam_agent._threads import is_async
+from beam_agent.telemetry._bus import takes
 
 Fields = dict[str, Any]
 Keep = Mapping[str, Any] | Callable[..., object] | None

@@ -12,8 +12,8 @@ import structlog
 
 from beam_agent import events, telemetry
 from beam_agent._bridge import run_sync
-from beam_agent._checks import takes
 from beam_agent._threads import is_async
+from beam_agent.telemetry._bus import takes
 
 from ._alert_rules import Alert, Rule, Window
 from ._alert_sinks import Sink, log, webhook

@@ -4,11 +4,11 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from .._checks import takes
 from .._fork import after_fork
 from .._threads import is_async
 from ..agent.agent import Agent
 from ..telemetry import unique_id
+from ..telemetry._bus import takes
 
 Setup = Callable[[], object]
 AgentFactory = Callable[[], Agent]

@@ -1,9 +1,10 @@
 """Tokens and money, in one convention for all providers."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, TypeVar
+
+from ._values import value
 
 NANO = 1_000_000_000
 COUNTS = (
@@ -20,7 +21,7 @@ _counts = attrgetter(*COUNTS)
 _N = TypeVar("_N", int, float)
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Usage:
     """What one call or many used. `None` means unknown, which is not zero.
 
@@ -98,8 +99,8 @@ def add_details(left: Any, right: Any) -> Any:
     """Add numbers, through nested mappings. Of anything else, keep the later."""
     if isinstance(right, Mapping):
         merged = dict(left) if isinstance(left, Mapping) else {}
-        for key, value in right.items():
-            merged[key] = add_details(merged.get(key), value)
+        for key, part in right.items():
+            merged[key] = add_details(merged.get(key), part)
         return merged
     if type(left) in (int, float) and type(right) in (int, float):
         return left + right

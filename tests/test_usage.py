@@ -1,8 +1,11 @@
+import dataclasses
+import pickle
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from beam_agent import Usage
+from beam_agent import Message, ToolCall, Usage
 
 counts = st.none() | st.integers(1, 1000)
 usages = st.builds(Usage, counts, counts, counts, cost_nano_usd=counts)
@@ -28,3 +31,13 @@ def test_details_add_through_their_nesting_and_change_neither_side():
 def test_a_count_that_could_defeat_a_limit_is_refused(count):
     with pytest.raises(ValueError, match="usage count"):
         Usage(input_tokens=count)
+
+
+@pytest.mark.parametrize("made", [Usage(1, 2), Message("user", "é"), ToolCall("1", "add")])
+def test_values_are_frozen_and_behave_as_dataclasses(made):
+    name = dataclasses.fields(made)[0].name
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        setattr(made, name, None)
+    assert {made} == {dataclasses.replace(made), pickle.loads(pickle.dumps(made))}
+    subclass = type("Mine", (type(made),), {})
+    assert type(subclass(*dataclasses.astuple(made))) is subclass

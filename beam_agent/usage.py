@@ -62,6 +62,9 @@ class Usage:
         """False if some call's tokens are unknown, or only some calls have a price."""
         return not self.partial and self.input_tokens is not None and self.output_tokens is not None
 
+    def costing(self, nano_usd: int) -> "Usage":
+        return Usage(*_counts(self)[:-1], nano_usd, self.details, self.partial)  # type: ignore[call-arg]
+
     def __add__(self, other: "Usage") -> "Usage":
         return total((self, other)) if isinstance(other, Usage) else NotImplemented
 

@@ -1,7 +1,6 @@
 """Charging one attempt to its run, the runs above it, and their shared budgets."""
 
 import asyncio
-from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
@@ -67,7 +66,7 @@ class Bill:
                 # The user's own prices come before a reported cost, and listed ones after it.
                 unpriced = usage.cost_nano_usd is None or isinstance(self.prices, Prices)
                 if self.prices is not None and unpriced:
-                    usage = replace(usage, cost_nano_usd=self.prices.cost(usage))
+                    usage = usage.costing(self.prices.cost(usage))
                 self.tokens = (usage.input_tokens or 0) + (usage.output_tokens or 0)
                 self.cost = usage.cost_nano_usd or 0
             if usage.input_tokens and (state.limits.max_context_tokens or state.ledger.budgets):

@@ -44,7 +44,7 @@ def build(base: URL, path: str, headers: Mapping[str, str], proxies: tuple[str, 
     secrets = {word for text in private if text for word in text.split()}
     return Endpoint(
         url,
-        {"Content-Type": "application/json", **headers},
+        headers,
         proxy or None,
         tuple(sorted((s for s in secrets if len(s) >= _SHORTEST_SECRET), key=len, reverse=True)),
     )

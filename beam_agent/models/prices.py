@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
@@ -24,8 +25,9 @@ _LISTED_AS = {
 
 
 class Pricer(Protocol):
-    def cost(self, usage: Usage) -> int:
-        """Return the cost of one call, in nano-USD."""
+    @property
+    def cost(self) -> Callable[[Usage], int]:
+        """Gives the cost of one call, in nano-USD."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +70,12 @@ class Listing(NamedTuple):
     model: str
     url: str
     vendor: str
+
+
+class _Flat(NamedTuple):
+    """Listed prices that never vary. Unlike a user's `Prices`, they yield to a reported cost."""
+
+    cost: Callable[[Usage], int]
 
 
 class _Listed:
@@ -130,6 +138,8 @@ def _look_up(listing: Listing) -> Pricer | None:
     info = provider.find_model(listing.model.lower(), all_providers=snapshot.providers)
     if info is None or info.get_prices(datetime.now(UTC)).input_mtok is None:
         return None
+    if not isinstance(info.prices, list) and len(tiers := _tiers(info.prices)) == 1:
+        return _Flat(tiers[0][1].cost)
     return _Listed(info)
 
 

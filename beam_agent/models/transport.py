@@ -39,7 +39,7 @@ async def post(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: float) -
             asyncio.timeout(idle_s) as idle,
             session.post(
                 endpoint.url,
-                data=body,
+                data=aiohttp.BytesPayload(body, content_type="application/json"),
                 headers=endpoint.headers,
                 proxy=endpoint.proxy,
                 allow_redirects=False,

@@ -65,7 +65,8 @@ class SessionMetrics:
             return NotImplemented
         sums = {name: getattr(self, name) + getattr(other, name) for name in (*_COUNTS, "time")}
         for name in _DETAILS:  # From an empty start, so that the sum shares no nested dict.
-            sums[name] = add_details(add_details({}, getattr(self, name)), getattr(other, name))
+            if (mine := getattr(self, name)) or getattr(other, name):
+                sums[name] = add_details(add_details({}, mine), getattr(other, name))
         first = self if self.time_to_first_token is not None else other
         cost = add_known(self.cost_nano_usd, other.cost_nano_usd)
         unpriced = any(each.total_tokens and each.cost_nano_usd is None for each in (self, other))

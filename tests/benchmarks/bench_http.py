@@ -57,7 +57,7 @@ async def runs_row(label, model, agno_model):
     async def theirs():
         return (await agno.arun("go")).content
 
-    mine, peer = await cpu_each(at_once(ours), at_once(theirs), rounds=4, seconds=0.3)
+    mine, peer = await cpu_each(at_once(ours), at_once(theirs), rounds=9, seconds=0.3)
     return Row(
         f"A one-tool run, {AT_ONCE} at once, {label}", mine / AT_ONCE, "agno", peer / AT_ONCE, 5
     )

@@ -15,7 +15,7 @@ from .harness import Row
 
 HISTORY = 200
 ANSWER = "sum=0"
-SAMPLES = 20
+SAMPLES = 60
 
 
 def build_ours(path, reopen=False):

@@ -44,8 +44,8 @@ def write(results):
     page = DOCS / "performance.md"
     text = page.read_text()
     for name, rows in results.items():
-        head, _, rest = text.partition(f"<!-- {name} -->\n")
-        assert rest, f"{page} has no place for {name}"
+        head, found, rest = text.partition(f"<!-- {name} -->\n")
+        assert found, f"{page} has no place for {name}"
         tail = re.sub(r"\A(\|.*\n)*", "", rest)
         text = f"{head}<!-- {name} -->\n{table(rows)}\n{tail}"
     page.write_text(text)

@@ -225,8 +225,6 @@ class Span:
                 self.state = "abandoned"
             else:
                 return False
-            if self._parent is not None:
-                del self._parent._children[self]
             # A run that a handler starts, to report a timeout say, is no part of abandoned work.
             token = current.set(None) if self.state == "abandoned" else None
             if self.before_end is not None:
@@ -240,6 +238,8 @@ class Span:
                 event.emit(measurements, self._identify(metadata))
             if token is not None:
                 current.reset(token)
+            if self._parent is not None:  # Last, so that a parent that is ending waits for this.
+                del self._parent._children[self]
         return True
 
     def _identify(self, metadata: Fields) -> Fields:

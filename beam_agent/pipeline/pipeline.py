@@ -13,20 +13,24 @@ from typing import Any, NamedTuple
 
 from .. import events
 from .._bridge import run_sync
+from .._threads import invoke
 from ..agent.ledger import Ledger
 from ..agent.spans import Abandoned, Fields, Span
 from ..agent.state import MS
 from .faults import Fault, call, call_unchecked, objection
+from .relay import Invoke, relay
 from .results import PipelineResult, StageResult
 from .stage_run import Share, StageRun
 from .stages import Context, Phase, Stage, check_members, check_part
 
+_Labelled = tuple[Stage, Fields]
+
 
 class _Leg(NamedTuple):
-    """A phase's stages with their events' labels. Bare stages are a phase that has no name."""
+    """A phase's stages, in stretches that do or don't only block. Bare stages are a phase too."""
 
     phase: Phase
-    stages: list[tuple[Stage, Fields]]
+    stretches: list[tuple[bool, list[_Labelled]]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +57,11 @@ class Pipeline:
         for named, members in groupby(self.stages, lambda member: isinstance(member, Phase)):
             for phase in members if named else [Phase(self.name, list(members))]:
                 place = {"pipeline": self.name, "phase": phase.name if named else None}
-                legs.append(_Leg(phase, [(s, {**place, "stage": s.name}) for s in phase.stages]))
+                stretches = [
+                    (blocks, [(stage, {**place, "stage": stage.name}) for stage in stages])
+                    for blocks, stages in groupby(phase.stages, _only_blocks)
+                ]
+                legs.append(_Leg(phase, stretches))
         _check_distinct("stage", [stage.name for leg in legs for stage in leg.phase.stages])
         _check_distinct("phase", [each.name for each in self.stages if isinstance(each, Phase)])
         object.__setattr__(self, "_legs", legs)
@@ -124,8 +132,15 @@ class _Walk:
 
     async def _stages(self, leg: _Leg) -> None:
         ledger = Share(self.span.ledger, max_tokens=leg.phase.max_total_tokens)
-        for stage, labels in leg.stages:
-            result = await StageRun(stage, labels, self._context()).run(self.span, ledger)
+        for blocks, stages in leg.stretches:
+            if blocks and len(stages) > 1:
+                await relay(partial(self._stretch, stages, ledger))
+            else:
+                await self._stretch(stages, ledger, invoke)
+
+    async def _stretch(self, stages: list[_Labelled], ledger: Ledger, invoke: Invoke) -> None:
+        for stage, labels in stages:
+            result = await StageRun(stage, labels, self._context(), invoke).run(self.span, ledger)
             self._results[stage.name] = result
             if result.error_type is None:
                 self._output = result.output
@@ -155,6 +170,11 @@ class _Walk:
             self.span.ledger.usage(),
             (monotonic_ns() - self.span.started) / MS,
         )
+
+
+def _only_blocks(stage: Stage) -> bool:
+    needs_loop = stage._is_async or stage.skip_if or stage.validate or stage.timeout_s is not None
+    return callable(stage.work) and not needs_loop
 
 
 def _check_distinct(kind: str, names: list[str]) -> None:

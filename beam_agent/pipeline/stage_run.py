@@ -5,7 +5,6 @@ from time import monotonic_ns
 from typing import Any, cast
 
 from .. import events
-from .._threads import invoke
 from ..agent.agent import Agent
 from ..agent.ledger import Ledger
 from ..agent.loop import execute
@@ -19,6 +18,7 @@ from ..events import ErrorType, Termination
 from ..telemetry import listening
 from ..usage import NANO
 from .faults import Fault, blame, call, objection, reason_of
+from .relay import Invoke
 from .results import Outcome, PipelineResult, StageResult
 from .stages import Context, Custom, Function, Stage
 
@@ -47,13 +47,14 @@ class Share(Ledger):
 
 
 class StageRun:
-    __slots__ = ("_agent_state", "_context", "_labels", "_result", "_span", "_stage")
+    __slots__ = ("_agent_state", "_context", "_invoke", "_labels", "_result", "_span", "_stage")
     _span: Span
 
-    def __init__(self, stage: Stage, labels: Fields, context: Context) -> None:
+    def __init__(self, stage: Stage, labels: Fields, context: Context, invoke: Invoke) -> None:
         self._stage = stage
         self._labels = labels
         self._context = context
+        self._invoke = invoke
         self._agent_state: RunState | None = None
         self._result = StageResult(stage.name, labels["phase"], _SUCCEEDED, _COMPLETED)
 
@@ -119,7 +120,7 @@ class StageRun:
 
     async def _attempts(self) -> Fault | None:
         stage, context, result, span = self._stage, self._context, self._result, self._span
-        work, earlier = stage.work, None
+        work, invoke, earlier = stage.work, self._invoke, None
         try:
             while True:
                 result.attempts = context.attempt

@@ -427,3 +427,33 @@ async def test_a_replayed_reply_counts_in_the_result_but_not_in_the_stages_event
     result = await Pipeline("p", [Stage("only", agent)]).run("go")
     assert result.usage.input_tokens == 20
     assert seen.named("stage.usage")[0].measurements["input_tokens"] == 10
+
+
+async def test_neighbouring_sync_stages_share_a_thread_and_may_return_coroutines(seen):
+    stages = [
+        Stage("one", lambda context: [threading.get_ident()]),
+        Stage("two", lambda context: asyncio.sleep(0.001, [*context.input, threading.get_ident()])),
+        Stage("bad", lambda context: next(iter(())), on_failure="continue"),
+        Stage("three", lambda context: {*context.input, threading.get_ident()}),
+    ]
+    result = await Pipeline("p", stages).run()
+    assert [stage.ok for stage in result.stages] == [True, True, False, True]
+    assert len(result.output) == 1 and threading.get_ident() not in result.output
+    assert_spans_pair(seen)
+
+
+@pytest.mark.parametrize("blocks", [True, False])
+async def test_cancellation_stops_a_stretch_of_sync_stages(blocks, seen):
+    release, ran = threading.Event(), []
+    wait = (lambda context: release.wait(60)) if blocks else (lambda context: asyncio.sleep(60))
+    before = asyncio.all_tasks()
+    task = asyncio.ensure_future(Pipeline("p", [Stage("a", wait), Stage("b", ran.append)]).run())
+    while not seen.named("stage.start"):
+        await asyncio.sleep(0.001)
+    task.cancel()
+    await asyncio.wait([task])
+    release.set()
+    await asyncio.sleep(0.1)
+    assert (ran, seen.names[-1]) == ([], "beam_agent.pipeline.exception")
+    assert asyncio.all_tasks() == before
+    assert_spans_pair(seen)

@@ -53,12 +53,13 @@ def write(results):
 
 
 def chart(page):
-    """Draw the page's rows that have a target, on a logarithmic axis."""
+    """Draw the page's rows whose target is a speed-up, on a logarithmic axis."""
     found = re.findall(r"^\| (.*?) \|.*\| ([\d.]+)× \| ([\d.]+)×.* \|$", page, re.MULTILINE)
+    found = [row for row in found if float(row[2]) > 1]
     height = 20 * len(found) + 50
 
     def x(ratio):
-        return round(470 + 190 * math.log10(max(float(ratio), 0.5)))
+        return round(400 + 190 * math.log10(max(float(ratio), 1)))
 
     shapes = [f'<rect width="920" height="{height}" fill="#fff"/>']
     for ratio in (1, 2, 5, 10, 20, 50, 100):
@@ -69,13 +70,13 @@ def chart(page):
     for index, (work, ratio, target) in enumerate(found):
         y, colour = 20 * index + 14, "#2a6fb0" if float(ratio) >= float(target) else "#c2571a"
         shapes += [
-            f'<text x="460" y="{y + 11}" text-anchor="end">{escape(work.replace("`", ""))}</text>',
+            f'<text x="390" y="{y + 11}" text-anchor="end">{escape(work.replace("`", ""))}</text>',
             f'<path d="M{x(1)} {y + 7}H{x(ratio)}" stroke="{colour}" stroke-width="12"/>',
             f'<path d="M{x(target)} {y - 1}v16" stroke="#111" stroke-width="2"/>',
             f'<text x="{max(x(ratio), x(target)) + 6}" y="{y + 11}">{ratio}×</text>',
         ]
     legend = "The peer's cost over ours. A black mark is the target."
-    shapes.append(f'<text x="470" y="{height - 5}">{legend}</text>')
+    shapes.append(f'<text x="400" y="{height - 5}">{legend}</text>')
     style = 'font-family="sans-serif" font-size="12" fill="#222"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 920 {height}" {style}>'
     return "\n".join([head, *shapes, "</svg>\n"])

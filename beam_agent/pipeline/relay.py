@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import copy_context
 from typing import Any
@@ -16,20 +15,20 @@ Invoke = Callable[[Callable[[Any], Any], Any], Awaitable[Any]]
 async def relay(work: Callable[[Invoke], Coroutine[Any, Any, None]]) -> None:
     """Run `work(invoke)` in a thread. It may await nothing but `invoke`, which calls in place."""
     loop = asyncio.get_running_loop()
-    on_the_loop: list[Future[Any]] = []  # For a lambda that returns a coroutine, say.
+    on_the_loop: list[Any] = []  # For a lambda that returns a coroutine, say.
     given_up = False
 
     async def invoke(function: Callable[[Any], Any], argument: Any) -> Any:
         result = copy_context().run(function, argument)
         if not inspect.isawaitable(result):
             return result
-        on_the_loop.append(asyncio.run_coroutine_threadsafe(awaited(result), loop))
-        value, error = on_the_loop[-1].result()
+        value, error = asyncio.run_coroutine_threadsafe(awaited(result), loop).result()
         if error is not None:
             raise error
         return value
 
     async def awaited(result: Awaitable[Any]) -> tuple[Any, BaseException | None]:
+        on_the_loop.append(asyncio.current_task())
         try:
             if given_up and inspect.iscoroutine(result):
                 result.close()  # It must not start now.
@@ -45,5 +44,5 @@ async def relay(work: Callable[[Invoke], Coroutine[Any, Any, None]]) -> None:
         await in_thread(drive)
     finally:
         given_up = True
-        for future in on_the_loop:
-            future.cancel()
+        for task in on_the_loop:
+            task.cancel()

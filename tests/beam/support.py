@@ -17,7 +17,7 @@ from beam_agent import Usage
 from beam_agent.beam import AgentConfig, Approval, RunAgent, ToolResult
 from beam_agent.beam.keyed.lanes import Lane, Lanes
 from beam_agent.beam.keyed.machine import next_tick_ms
-from beam_agent.beam.keyed.state import Answered, Event, KeyState, Tick
+from beam_agent.beam.keyed.state import Answered, Arrival, KeyState, Tick
 from beam_agent.testing import FunctionModel
 
 IN_PROCESS = ["fn_api", "bundles"]
@@ -132,7 +132,7 @@ class Key:
     def send(self, *inputs):
         for each in inputs:
             answers = isinstance(each, ToolResult | Approval)
-            kind, payload = (Answered, each) if answers else (Event, pickle.dumps(each))
+            kind, payload = (Answered, each) if answers else (Arrival, pickle.dumps(each))
             self.take(kind(payload, self.now_ms, self.now_ms * 1000))
         return self
 

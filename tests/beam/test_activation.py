@@ -8,7 +8,7 @@ import pytest
 
 from beam_agent import Agent, Budget, Message, ModelError, Reply, RunError, ToolError, Usage, tool
 from beam_agent.beam import AgentConfig, Approval, Complete, Suspend, ToolResult
-from beam_agent.beam.keyed.state import Event, KeyState
+from beam_agent.beam.keyed.state import Arrival, KeyState
 from beam_agent.models import Fallback, OpenAIChat, Prices, Retry
 from beam_agent.storage import longterm
 from beam_agent.testing import FunctionModel, ScriptedModel, call
@@ -77,7 +77,7 @@ class TestFailures:
 
     def test_an_event_that_no_longer_unpickles_is_reported_as_it_was_stored(self):
         key = Key(ask)
-        key.take(Event(b"cgone\nEvent\n.", 0, 0))
+        key.take(Arrival(b"cgone\nEvent\n.", 0, 0))
         assert [(e.reason, e.events) for e in key.errors] == [
             ("activation_error", [b"cgone\nEvent\n."])
         ]

@@ -1,4 +1,4 @@
-"""One activation, from its work to its outcome. Until that is committed, it is only a draft."""
+"""One activation, from its work to its ending. Until that is committed, it is only a draft."""
 
 import asyncio
 import json
@@ -25,7 +25,7 @@ from .records import Reason, ToolIntent
 from .replay import Replay
 from .replies import replaying
 from .report import Report
-from .state import Failed, Outcome, Succeeded, Suspension, Work
+from .state import Ending, Failed, Succeeded, Suspension, Work
 
 if TYPE_CHECKING:
     from ...storage import Store
@@ -115,26 +115,26 @@ class Activation:
         self._intents[id] = ToolIntent(id, self.key, name, values, 0, kind)
         return id
 
-    async def run(self, behaviour: Behaviour) -> Outcome:
-        """Return an outcome whatever the behaviour does. Only the caller's cancellation raises."""
+    async def run(self, behaviour: Behaviour) -> Ending:
+        """Return an ending whatever the behaviour does. Only the caller's cancellation raises."""
         report = Report(self._trace_id, self.scope, self.work)
         meter = Meter()
         start_hook.set(partial(self._watch, meter))
         timeout_ms = self.config.activation_timeout_ms
-        outcome: Outcome
+        ending: Ending
         try:
             async with asyncio.timeout(timeout_ms / 1000) as timeout:
-                outcome = await self._draft(behaviour)
+                ending = await self._draft(behaviour)
             if "longterm" in vars(self):  # Past the timeout, since a write can't be taken back.
-                outcome = outcome._replace(upserts=await self.longterm._flush())
+                ending = ending._replace(upserts=await self.longterm._flush())
         except BaseException as error:
             if cast("asyncio.Task[Any]", asyncio.current_task()).cancelling():
                 raise
             late = timeout.expired() or monotonic_ns() - meter.started >= timeout_ms * MS
-            outcome = self._failure(error, late)
+            ending = self._failure(error, late)
         if self.state:  # A function's own run, which has all its tools, never meets the hook.
             meter.include(self.state)
-        return report.finish(outcome, meter, self.state)
+        return report.finish(ending, meter, self.state)
 
     def _watch(self, meter: Meter, run: RunState) -> None:
         meter.watch(run)
@@ -145,18 +145,18 @@ class Activation:
         self.events = [pickle.loads(event) for event in work.events]
         self.memory = memory.unpack(work.memory)
         self.snapshot = work.snapshot and pickle.loads(work.snapshot)
-        ending = await behaviour(self)
+        result = await behaviour(self)
         if self._overspent():  # Even if the function caught the error.
             raise OverflowError
-        if not isinstance(ending, Complete | Suspend):
+        if not isinstance(result, Complete | Suspend):
             raise TypeError(
-                f"an activation returns Complete(...) or Suspend(...), not {type(ending).__name__}"
+                f"an activation returns Complete(...) or Suspend(...), not {type(result).__name__}"
             )
-        if isinstance(ending, Complete):
-            draft = Succeeded({}, ending.value, None, await self._date_intents(None))
+        if isinstance(result, Complete):
+            draft = Succeeded({}, result.value, None, await self._date_intents(None))
             reserved = 0
         else:
-            draft = await self._suspend(ending)
+            draft = await self._suspend(result)
             reserved = len(cast(Suspension, draft.suspension).snapshot)
         packed = memory.pack(self.memory, work.memory)
         packed, over = await memory.fit(
@@ -164,16 +164,16 @@ class Activation:
         )
         return draft._replace(memory=packed, over_soft_cap=over)
 
-    async def _suspend(self, ending: Suspend) -> Succeeded:
-        ids = list(self._intents if ending.wait_for is None else ending.wait_for)
+    async def _suspend(self, result: Suspend) -> Succeeded:
+        ids = list(self._intents if result.wait_for is None else result.wait_for)
         if not ids or not all(id in self._intents for id in ids):
             raise ValueError("Suspend has to wait for intents that this activation has made")
-        timeout_ms = self._timeout_ms(ending.timeout_ms)
-        intents = await self._date_intents(ending.timeout_ms)
+        timeout_ms = self._timeout_ms(result.timeout_ms)
+        intents = await self._date_intents(result.timeout_ms)
         suspension = Suspension(
             self.work.first_turn,
             self.work.events,
-            memory.pickled("the snapshot", ending.snapshot),
+            memory.pickled("the snapshot", result.snapshot),
             awaited=tuple(intent for intent in intents if intent.intent_id in ids),
             deadline_ms=intents[0].expires_at_ms - timeout_ms * self.config.max_escalations,
             timeout_ms=timeout_ms,

@@ -176,13 +176,13 @@ class Function:
         if activation.token_cap is not None:
             run.limits = replace(run.limits, max_total_tokens=activation.token_cap)
         run.open()
-        ending = await run.span.guard(partial(self._function, Context(activation, run)), None)
-        status: Any = "suspended" if isinstance(ending, Suspend) else "finished"
+        result = await run.span.guard(partial(self._function, Context(activation, run)), None)
+        status: Any = "suspended" if isinstance(result, Suspend) else "finished"
         summary = Run(status, iterations=run.iteration, tool_calls=run.tool_calls)
         run.span.stop(reports.run_stop, summary)
-        if isinstance(ending, Complete):
-            _check_output(ending.value)
-        return ending
+        if isinstance(result, Complete):
+            _check_output(result.value)
+        return result
 
     def shrink(self, packed: Packed, before: Mapping[str, bytes], room: int) -> Packed:
         return drop_oldest(packed, before, room)

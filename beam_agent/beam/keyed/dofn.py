@@ -23,7 +23,7 @@ from .config import AgentConfig
 from .keys import key_from_text
 from .lanes import Lane, Lanes, Moves
 from .machine import next_tick_ms
-from .state import Answered, EndOfInput, Event, Input, KeyState, Tick, Watermark
+from .state import Answered, Arrival, EndOfInput, Input, KeyState, Tick, Watermark
 
 TAGS = ("intents", "errors", "traces")
 HOLD = "hold"
@@ -83,7 +83,7 @@ class KeyedDoFn(beam.DoFn):
     ) -> Iterator[Any]:
         key, (job_id, is_answer, payload) = element
         times = self._config.now_ms(), time.micros
-        input = Answered(pickle.loads(payload), *times) if is_answer else Event(payload, *times)
+        input = Answered(pickle.loads(payload), *times) if is_answer else Arrival(payload, *times)
         opened = self._find(key, window, cell, tick, ttl, end)
         if not opened.lane.state.place:
             opened.lane.state.place = digest(job_id, key, window.max_timestamp().micros)

@@ -11,7 +11,7 @@ from ..flight import Flight
 from .activation import Activation, Behaviour
 from .config import AgentConfig
 from .machine import Effects, step
-from .state import Input, KeyState, Outcome
+from .state import Ending, Input, KeyState
 
 MAX_BACKLOG = 10_000
 """Inputs that may wait behind running activations before the bundle stops taking more."""
@@ -32,7 +32,7 @@ class Lanes:
     def __init__(self, behaviour: Behaviour, config: AgentConfig) -> None:
         self._behaviour = behaviour
         self._config = config
-        self._flight: Flight[Lane, Outcome] = Flight()
+        self._flight: Flight[Lane, Ending] = Flight()
         self._backlog = 0
         self._turns: dict[Any, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -52,11 +52,11 @@ class Lanes:
         self._flight.cancel()
 
     def _land(self, leaving: int) -> Moves:
-        for lane, outcome in self._flight.land(leaving):
-            yield from self._commit(lane, outcome)
+        for lane, ending in self._flight.land(leaving):
+            yield from self._commit(lane, ending)
 
-    def _commit(self, lane: Lane, outcome: Outcome) -> Moves:
-        yield self._apply(lane, outcome)
+    def _commit(self, lane: Lane, ending: Ending) -> Moves:
+        yield self._apply(lane, ending)
         yield from self._advance(lane)
 
     def _advance(self, lane: Lane) -> Moves:
@@ -64,14 +64,14 @@ class Lanes:
             self._backlog -= 1
             yield self._apply(lane, lane.inbox.popleft())
 
-    def _apply(self, lane: Lane, input: Input | Outcome) -> tuple[Lane, Effects]:
+    def _apply(self, lane: Lane, input: Input | Ending) -> tuple[Lane, Effects]:
         lane.state, effects = step(self._config, lane.key, lane.state, input)
         if work := lane.state.running:
             activation = Activation(self._config, lane.state.place, lane.key, work)
             self._flight.start(lane, partial(self._run, activation))
         return lane, effects
 
-    async def _run(self, activation: Activation) -> Outcome:
+    async def _run(self, activation: Activation) -> Ending:
         if self._config.store is None:
             return await activation.run(self._behaviour)
         async with self._turns[activation.key]:  # Its windows share their long-term memory.

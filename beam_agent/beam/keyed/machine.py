@@ -4,7 +4,7 @@
                       ▲   └──Suspend──▶ suspended ──dropped or wiped──▶ idle
                       └──all answered, or denied──┘
 
-While an activation is running, the only input is its outcome. So what a key does depends on the
+While an activation is running, the only input is its ending. So what a key does depends on the
 order of its inputs, and never on how long an activation took.
 """
 
@@ -19,12 +19,12 @@ from .config import AgentConfig
 from .records import ActivationError, Answer, Approval, Reason, ToolIntent, ToolResult, TraceEvent
 from .state import (
     Answered,
+    Arrival,
+    Ending,
     EndOfInput,
-    Event,
     Failed,
     Input,
     KeyState,
-    Outcome,
     Succeeded,
     Suspension,
     Tick,
@@ -49,13 +49,13 @@ class Effects:
 
 
 def step(
-    config: AgentConfig, key: Any, state: KeyState, input: Input | Outcome
+    config: AgentConfig, key: Any, state: KeyState, input: Input | Ending
 ) -> tuple[KeyState, Effects]:
-    """Apply one input. If the new state is `running`, that work's outcome must be the next."""
-    assert (state.running is not None) == isinstance(input, Outcome)
+    """Apply one input. If the new state is `running`, that work's ending must be the next."""
+    assert (state.running is not None) == isinstance(input, Ending)
     change = _Change(config, key, replace(state), Effects())
     match input:
-        case Event():
+        case Arrival():
             change.enqueue(input)
         case Answered():
             change.answer(input)
@@ -90,13 +90,13 @@ class _Change:
     state: KeyState
     effects: Effects
 
-    def enqueue(self, event: Event) -> None:
-        self._touch(event.timestamp_us)
+    def enqueue(self, arrival: Arrival) -> None:
+        self._touch(arrival.timestamp_us)
         if (waiting := len(self.state.buffer)) >= self.config.max_queued_events:
             detail = f"{waiting} events are already waiting for this key's suspension to end"
-            self._report(Reason.BATCH_BUFFER_OVERFLOW, detail, [event.payload])
+            self._report(Reason.BATCH_BUFFER_OVERFLOW, detail, [arrival.payload])
             return
-        self.state.buffer += (event,)
+        self.state.buffer += (arrival,)
         self.effects.tally.count("events_buffered", int(self.config.batching))
 
     def answer(self, input: Answered) -> None:
@@ -136,41 +136,41 @@ class _Change:
         if state.expires_us is not None and watermark_us >= state.expires_us:
             state.timestamp_us = state.expires_us
             self._abandon(Reason.TTL_WIPED_SUSPENSION, "the key's TTL ran out")
-            for event in state.buffer:
-                self._report(Reason.TTL_WIPED_BATCH, "the key's TTL ran out", [event.payload])
+            for arrival in state.buffer:
+                self._report(Reason.TTL_WIPED_BATCH, "the key's TTL ran out", [arrival.payload])
             # The counters stay, or the key's next activation would repeat the ids of its first.
             self.state = KeyState(
                 state.place, state.turn, state.seq, state.timestamp_us, state.past
             )
 
-    def commit(self, outcome: Succeeded) -> None:
-        state, tally, work = self.state, self.effects.tally, self._finish(outcome)
+    def commit(self, ending: Succeeded) -> None:
+        state, tally, work = self.state, self.effects.tally, self._finish(ending)
         state.seq += 1
-        state.memory, state.suspension = outcome.memory, outcome.suspension
-        awaited = outcome.suspension.awaited if outcome.suspension else ()
-        unawaited = (intent.intent_id for intent in outcome.intents if intent not in awaited)
+        state.memory, state.suspension = ending.memory, ending.suspension
+        awaited = ending.suspension.awaited if ending.suspension else ()
+        unawaited = (intent.intent_id for intent in ending.intents if intent not in awaited)
         state.unawaited = _recent(*state.unawaited, *unawaited)
-        self._emit(outcome.intents)
-        if outcome.suspension:
+        self._emit(ending.intents)
+        if ending.suspension:
             tally.count("suspensions")
         else:
-            self.effects.outputs.append((self.key, outcome.output))
-        tally.committed(outcome.cost)
-        tally.sample("memory_bytes", size_of(outcome.memory))
-        tally.count("soft_cap_warnings", int(outcome.over_soft_cap))
-        tally.count("longterm_upserts", outcome.upserts)
+            self.effects.outputs.append((self.key, ending.output))
+        tally.committed(ending.cost)
+        tally.sample("memory_bytes", size_of(ending.memory))
+        tally.count("soft_cap_warnings", int(ending.over_soft_cap))
+        tally.count("longterm_upserts", ending.upserts)
         if work.flush:
             tally.count(f"batch_flushes_{work.flush}")
             tally.sample("batch_size", len(work.events))
 
-    def fail(self, outcome: Failed) -> None:
-        work = self._finish(outcome)
-        self.effects.tally.failed(outcome.cost)
-        if outcome.run and outcome.run.error_type:
-            self.effects.tally.count(f"error_{outcome.run.error_type}")
-        trace_id = outcome.traces[0].trace_id if outcome.traces else None
+    def fail(self, ending: Failed) -> None:
+        work = self._finish(ending)
+        self.effects.tally.failed(ending.cost)
+        if ending.run and ending.run.error_type:
+            self.effects.tally.count(f"error_{ending.run.error_type}")
+        trace_id = ending.traces[0].trace_id if ending.traces else None
         for events in [[each] for each in work.events] if work.flush else [list(work.events)]:
-            self._report(outcome.reason, outcome.detail, events, trace_id, outcome.run)
+            self._report(ending.reason, ending.detail, events, trace_id, ending.run)
 
     def go_on(self) -> None:
         """Start the next activation, if one is due."""
@@ -188,7 +188,7 @@ class _Change:
     def _flush(self) -> None:
         state, size = self.state, self.config.batch_size
         batch, state.buffer = state.buffer[:size], state.buffer[size:]
-        events = tuple(event.payload for event in batch)
+        events = tuple(arrival.payload for arrival in batch)
         work = Work(state.turn, state.turn, state.seq, events, state.memory, state.past)
         if self.config.batching:
             work = work._replace(flush="size" if len(batch) == size else "timer")
@@ -211,13 +211,13 @@ class _Change:
         state.running = work._replace(snapshot=suspension.snapshot, answers=answers)
         state.suspension = None
 
-    def _finish(self, outcome: Outcome) -> Work:
+    def _finish(self, ending: Ending) -> Work:
         work, self.state.running = self.state.running, None
         assert work is not None
         self.state.turn += 1
         if self.config.store is not None:
             self.state.past = work.digest()
-        self.effects.traces += outcome.traces
+        self.effects.traces += ending.traces
         return work
 
     def _pass_deadline(self, suspension: Suspension) -> None:

@@ -17,7 +17,9 @@ from .records import Answer, Reason, ToolIntent, ToolResult, TraceEvent
 FORMAT_VERSION = 1
 
 
-class Event(NamedTuple):
+class Arrival(NamedTuple):
+    """A user's event, pickled, and when it came."""
+
     payload: bytes
     arrived_ms: int
     timestamp_us: int
@@ -108,8 +110,10 @@ class Failed(NamedTuple):
     traces: tuple[TraceEvent, ...] = ()
 
 
-Outcome = Succeeded | Failed
-Input = Event | Answered | Tick | Watermark | EndOfInput
+Ending = Succeeded | Failed
+Outcome = Ending  # Only report.py uses this name.
+Event = Arrival  # Stored state names this class.
+Input = Arrival | Answered | Tick | Watermark | EndOfInput
 
 
 @dataclass(slots=True)
@@ -128,7 +132,7 @@ class KeyState:
     past: str = ""
     expires_us: int | None = None
     memory: Mapping[str, bytes] = field(default_factory=dict)
-    buffer: tuple[Event, ...] = ()
+    buffer: tuple[Arrival, ...] = ()
     suspension: Suspension | None = None
     unawaited: tuple[str, ...] = ()
     overdue: tuple[str, ...] = ()

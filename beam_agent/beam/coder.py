@@ -1,7 +1,6 @@
 """How a `Run` crosses a shuffle."""
 
 import copyreg
-import pickle
 import zlib
 from contextlib import suppress
 from dataclasses import MISSING, replace
@@ -10,6 +9,7 @@ from apache_beam.coders.coders import Coder
 from apache_beam.coders.typecoders import registry
 
 from ..agent.run import Run
+from .keyed.pickling import dumps, loads
 
 _VERSION = b"\x01"
 _SEPARATOR = b"\0"  # Never in JSON text.
@@ -26,7 +26,7 @@ class RunCoder(Coder):
         output = b""
         if not isinstance(run.output, str | None):
             with suppress(Exception):
-                output, run = pickle.dumps(run.output), replace(run, output=None)
+                output, run = dumps(run.output), replace(run, output=None)
         return _VERSION + zlib.compress(run.to_json().encode() + _SEPARATOR + output, 1)
 
     def decode(self, encoded: bytes) -> Run:
@@ -35,7 +35,7 @@ class RunCoder(Coder):
         text, _, output = zlib.decompress(encoded[1:]).partition(_SEPARATOR)
         run = Run.from_json(text)
         if output:
-            run.output = pickle.loads(output)
+            run.output = loads(output)
         return run
 
     def to_type_hint(self) -> type[Run]:

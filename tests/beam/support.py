@@ -17,6 +17,7 @@ from beam_agent import Usage
 from beam_agent.beam import AgentConfig, Approval, RunAgent, ToolResult
 from beam_agent.beam.keyed.lanes import Lane, Lanes
 from beam_agent.beam.keyed.machine import next_tick_ms
+from beam_agent.beam.keyed.pickling import dumps
 from beam_agent.beam.keyed.state import Answered, Arrival, KeyState, Tick
 from beam_agent.testing import FunctionModel
 
@@ -132,7 +133,7 @@ class Key:
     def send(self, *inputs):
         for each in inputs:
             answers = isinstance(each, ToolResult | Approval)
-            kind, payload = (Answered, each) if answers else (Arrival, pickle.dumps(each))
+            kind, payload = (Answered, each) if answers else (Arrival, dumps(each))
             self.take(kind(payload, self.now_ms, self.now_ms * 1000))
         return self
 

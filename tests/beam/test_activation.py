@@ -365,8 +365,8 @@ class TestWorkingMemory:
         assert max(key.samples["memory_bytes"]) <= 15_000
 
     def test_state_of_another_version_is_refused(self):
-        with pytest.raises(ValueError, match="format version 2"):
-            KeyState.from_bytes(b"\x02" + KeyState().to_bytes()[1:])
+        with pytest.raises(ValueError, match="format version 3"):
+            KeyState.from_bytes(b"\x03" + KeyState().to_bytes()[1:])
 
 
 class TestLongTermMemory:

@@ -2,9 +2,8 @@
 
 import asyncio
 import json
-import pickle
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from time import monotonic_ns
@@ -21,6 +20,7 @@ from ..meter import Meter
 from . import memory
 from .config import AgentConfig
 from .keys import key_to_text
+from .pickling import loads
 from .records import Reason, ToolIntent
 from .replay import Replay
 from .replies import replaying
@@ -57,15 +57,10 @@ class Suspend:
             raise TypeError("wait_for is a list of intent ids, not one string")
 
 
-class Behaviour(Protocol):
+class Behaviour(memory.Compacts, Protocol):
     """What a key does when activated: talk to an `Agent`, or call a function."""
 
     async def __call__(self, activation: "Activation") -> object: ...
-
-    def shrink(
-        self, packed: memory.Packed, before: Mapping[str, bytes], room: int
-    ) -> memory.Packed:
-        """Compact working memory, unless the user has a way of their own."""
 
 
 class Activation:
@@ -142,9 +137,9 @@ class Activation:
 
     async def _draft(self, behaviour: Behaviour) -> Succeeded:
         work = self.work
-        self.events = [pickle.loads(event) for event in work.events]
+        self.events = [loads(event) for event in work.events]
         self.memory = memory.unpack(work.memory)
-        self.snapshot = work.snapshot and pickle.loads(work.snapshot)
+        self.snapshot = work.snapshot and loads(work.snapshot)
         result = await behaviour(self)
         if self._overspent():  # Even if the function caught the error.
             raise OverflowError
@@ -159,9 +154,7 @@ class Activation:
             draft = await self._suspend(result)
             reserved = len(cast(Suspension, draft.suspension).snapshot)
         packed = memory.pack(self.memory, work.memory)
-        packed, over = await memory.fit(
-            packed, work.memory, reserved, behaviour.shrink, self.config
-        )
+        packed, over = await memory.fit(packed, work.memory, reserved, behaviour, self.config)
         return draft._replace(memory=packed, over_soft_cap=over)
 
     async def _suspend(self, result: Suspend) -> Succeeded:

@@ -11,6 +11,7 @@ from apache_beam.coders.coders import FastPrimitivesCoder
 from ... import _json
 from ..._checks import check_label
 from ..._text import describe
+from ..._threads import invoke
 from ...agent import reports
 from ...agent.agent import Agent
 from ...agent.attempts import ask_model
@@ -25,7 +26,7 @@ from ...agent.trace import ModelStep
 from ...messages import Message, ToolCall, check_transcript
 from ...models.protocol import Reply, Request
 from .activation import Activation, Complete, Suspend
-from .config import AgentConfig
+from .config import AgentConfig, Compactor
 from .memory import Packed, drop_oldest
 from .records import Answer
 
@@ -186,6 +187,9 @@ class Function:
 
     def shrink(self, packed: Packed, before: Mapping[str, bytes], room: int) -> Packed:
         return drop_oldest(packed, before, room)
+
+    async def compact(self, compactor: Compactor, memory: dict[str, Any]) -> Any:
+        return await invoke(compactor, memory)
 
 
 def _check_output(value: object) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ..._threads import invoke
 from ...agent.agent import Agent
 from ...agent.compression import exchanges_to_fold, fold, lay_out
 from ...agent.loop import execute
@@ -14,8 +15,10 @@ from ...agent.tools import ToolError, render
 from ...agent.verification import Rejected
 from ...messages import Message
 from .activation import Activation, Complete, Suspend
+from .config import Compactor
 from .memory import Packed, pack, unpack
 from .records import Answer, Approval
+from .values import from_data, to_data
 
 Goal = Callable[[list[Any]], str]
 """Makes one goal of an activation's events."""
@@ -54,7 +57,7 @@ class Conversation:
             state.close_calls("cancelled")  # Puts the calls that were cut short in the trace.
             raise
         if run.checkpoint is None:
-            activation.memory[_MESSAGES] = run.raise_for_error().context
+            activation.memory[_MESSAGES] = to_data(run.raise_for_error().context)
             return Complete(run)
         for call in run.pending:
             kind = call.waits_for
@@ -63,32 +66,40 @@ class Conversation:
             )
         # With stand-in results, the conversation can go on even if this run never does.
         stand_ins = [Message("tool", _NO_RESULT, (), call.id) for call in run.pending]
-        activation.memory[_MESSAGES] = run.context + stand_ins
-        return Suspend(_Pause(run.pending, run.checkpoint, state.goal))
+        activation.memory[_MESSAGES] = to_data(run.context + stand_ins)
+        return Suspend(to_data(_Pause(run.pending, run.checkpoint, state.goal)))
 
     def shrink(self, packed: Packed, before: Mapping[str, bytes], room: int) -> Packed:
         """Fold the oldest exchanges into a summary, as the agent's own compression would."""
-        messages: list[Message] = unpack(packed)[_MESSAGES]
+        messages = _messages(unpack(packed))
         goal = next((each for each in reversed(messages) if each.role == "user"), None)
         layout = lay_out(messages, goal)
-        sizes = [len(pack({"": message}, {})[""]) for message in messages]
+        sizes = [len(pack({"": to_data(message)}, {})[""]) for message in messages]
         count = exchanges_to_fold(layout, sizes, room // 2)
         if not count:
             return packed
         chars = min(self._agent.guardrails.summary_char_limit, room // 16)
-        return pack({_MESSAGES: fold(messages, layout, count, chars)}, before)
+        return pack({_MESSAGES: to_data(fold(messages, layout, count, chars))}, before)
+
+    async def compact(self, compactor: Compactor, memory: dict[str, Any]) -> Any:
+        kept = await invoke(compactor, memory | {_MESSAGES: _messages(memory)})
+        return kept | {_MESSAGES: to_data(_messages(kept))} if isinstance(kept, dict) else kept
 
     def _state(self, activation: Activation) -> RunState:
-        messages: list[Message] = activation.memory.get(_MESSAGES, [])
-        pause: _Pause | None = activation.snapshot
-        if pause is None:
+        messages = _messages(activation.memory)
+        if activation.snapshot is None:
             goal = self._goal(activation.events)
             return self._agent._begin(goal, messages, None, activation.scope)
+        pause = from_data(_Pause, activation.snapshot)
         messages = messages[: -len(pause.pending)]
         checkpoint = replace(pause.checkpoint, goal_index=_last_index(messages, pause.goal))
         run = Run("suspended", history=messages, pending=pause.pending, checkpoint=checkpoint)
         answers = zip(pause.pending, activation.work.answers, strict=True)
         return resumed_state(self._agent, run, {call.id: _verdict(a) for call, a in answers})
+
+
+def _messages(memory: dict[str, Any]) -> list[Message]:
+    return from_data(list[Message], memory.get(_MESSAGES, []))
 
 
 def _last_index(messages: Sequence[Message], goal: Message | None) -> int | None:

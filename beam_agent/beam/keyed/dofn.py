@@ -6,7 +6,6 @@ each key's state and timer handles are kept until `finish_bundle`, and written t
 SDK sends state to the runner after `finish_bundle` in any case.
 """
 
-import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +22,8 @@ from .config import AgentConfig
 from .keys import key_from_text
 from .lanes import Lane, Lanes, Moves
 from .machine import next_tick_ms
+from .pickling import loads
+from .records import answer_from_data
 from .state import Answered, Arrival, EndOfInput, Input, KeyState, Tick, Watermark
 
 TAGS = ("intents", "errors", "traces")
@@ -83,7 +84,9 @@ class KeyedDoFn(beam.DoFn):
     ) -> Iterator[Any]:
         key, (job_id, is_answer, payload) = element
         times = self._config.now_ms(), time.micros
-        input = Answered(pickle.loads(payload), *times) if is_answer else Arrival(payload, *times)
+        input: Input = Arrival(payload, *times)
+        if is_answer:
+            input = Answered(answer_from_data(loads(payload)), *times)
         opened = self._find(key, window, cell, tick, ttl, end)
         if not opened.lane.state.place:
             opened.lane.state.place = digest(job_id, key, window.max_timestamp().micros)

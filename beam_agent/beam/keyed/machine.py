@@ -8,7 +8,6 @@ While an activation is running, the only input is its ending. So what a key does
 order of its inputs, and never on how long an activation took.
 """
 
-import pickle
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 from ...agent.guardrails import digest
 from ..metrics import Tally
 from .config import AgentConfig
+from .pickling import loads
 from .records import ActivationError, Answer, Approval, Reason, ToolIntent, ToolResult, TraceEvent
 from .state import (
     Answered,
@@ -64,7 +64,7 @@ def step(
         case Watermark():
             change.expire(input.timestamp_us)
         case EndOfInput():
-            change.state.ending = True
+            change.state.draining = True
         case Succeeded():
             change.commit(input)
         case Failed():
@@ -177,9 +177,9 @@ class _Change:
         state = self.state
         if state.running:
             return
-        if state.ending:
+        if state.draining:
             self._abandon(Reason.TTL_WIPED_SUSPENSION, "the input ended with no answer")
-            state.ending = bool(state.buffer)
+            state.draining = bool(state.buffer)
             if state.buffer:
                 self._flush()
         elif not state.suspension and len(state.buffer) >= self.config.batch_size:
@@ -284,7 +284,7 @@ def _escalation(intent: ToolIntent, number: int) -> ToolIntent:
 
 def _readable(event: bytes) -> object:
     try:
-        return pickle.loads(event)
+        return loads(event)
     except Exception:  # Its class may have changed while it waited. That mustn't fail the bundle.
         return event
 

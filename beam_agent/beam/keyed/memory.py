@@ -1,30 +1,38 @@
 """Working memory on its way back into a key's state, within its cap."""
 
-import pickle
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 from ..._text import describe
-from ..._threads import invoke
-from .config import AgentConfig
+from .config import AgentConfig, Compactor
+from .pickling import dumps, is_version1, loads
 from .state import size_of
 
 SOFT_CAP = 0.75
 
 Packed = dict[str, bytes]
-Shrink = Callable[[Packed, Mapping[str, bytes], int], Packed]
-"""A built-in compactor: of the memory, the memory before this activation, and the room for it."""
+
+
+class Compacts(Protocol):
+    def shrink(self, packed: Packed, before: Mapping[str, bytes], room: int) -> Packed:
+        """Compact memory in the built-in way. `before` is as this activation found it."""
+
+    async def compact(self, compactor: Compactor, memory: dict[str, Any]) -> Any:
+        """Compact memory with the user's function."""
 
 
 def unpack(packed: Mapping[str, bytes]) -> dict[str, Any]:
-    return {name: pickle.loads(value) for name, value in packed.items()}
+    return {name: loads(value) for name, value in packed.items()}
 
 
 def pickled(what: str, value: object, known: bytes | None = None) -> bytes:
     """Some values pickle and then don't load, as many exceptions do. `known` bytes have loaded."""
     try:
-        if (stored := pickle.dumps(value, protocol=5)) != known:
-            pickle.loads(stored)
+        if (stored := dumps(value)) != known:
+            # An untouched entry keeps its bytes, or it would pass for one that has just changed.
+            if known and is_version1(known) and dumps(loads(known)) == stored:
+                return known
+            loads(stored)
     except Exception as error:
         raise TypeError(f"{what} can't be pickled: {describe(error)}") from None
     return stored
@@ -52,15 +60,15 @@ def drop_oldest(packed: Packed, before: Mapping[str, bytes], room: int) -> Packe
 
 
 async def fit(
-    packed: Packed, before: Mapping[str, bytes], reserved: int, shrink: Shrink, config: AgentConfig
+    packed: Packed, before: Mapping[str, bytes], reserved: int, by: Compacts, config: AgentConfig
 ) -> tuple[Packed, bool]:
     """Compact memory that is over the soft cap, and say if it was. Raise if it is over the cap."""
     room = int(config.max_memory_bytes * SOFT_CAP) - reserved
     over = size_of(packed) > room
     if over and callable(config.compactor):
-        packed = pack(await invoke(config.compactor, unpack(packed)), before)
+        packed = pack(await by.compact(config.compactor, unpack(packed)), before)
     elif over and config.compactor:
-        packed = shrink(packed, before, room)
+        packed = by.shrink(packed, before, room)
     if (size := size_of(packed) + reserved) > config.max_memory_bytes:
         raise ValueError(
             f"working memory is {size} bytes, and max_memory_bytes is {config.max_memory_bytes}"

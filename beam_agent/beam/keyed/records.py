@@ -1,18 +1,17 @@
 """What goes into and comes out of `RunAgent`. Times are since 1970."""
 
-import functools
 import re
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, fields
 from enum import StrEnum
 from typing import Any, Literal, Self
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from ... import _json
 from ...agent.run import Run
 from ...agent.signature import explain
 from .keys import key_from_json, key_to_json
+from .values import adapter
 
 FORMAT_VERSION = 1
 
@@ -95,6 +94,13 @@ class Approval(Record):
 Answer = ToolResult | Approval
 
 
+def answer_from_data(data: Any) -> Any:
+    """Undo `to_data`, without validation: a stored answer that is refused would fail its bundle."""
+    if not isinstance(data, dict):  # From version 1, or of a user's own subclass.
+        return data
+    return Approval(**data) if "approved" in data else ToolResult(**data)
+
+
 def _check_answers(intent_id: object) -> None:
     if not isinstance(intent_id, str):
         raise TypeError(f"an answer takes its intent's intent_id, not {type(intent_id).__name__}")
@@ -113,14 +119,11 @@ def read_record(text: str | bytes, *kinds: type[Record]) -> Any:
     if "key" not in values:
         raise ValueError("it has no key")
     try:
-        record = _adapter(kind).validate_json(text, strict=True)
+        record = adapter(kind).validate_json(text, strict=True)
     except ValidationError as error:
         raise ValueError(explain(error)) from None
     object.__setattr__(record, "key", key_from_json(values["key"]))
     return record
-
-
-_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
 class Reason(StrEnum):

@@ -1,20 +1,24 @@
 """What a key keeps between bundles, and the inputs that change it.
 
 `_ms` is processing time, and `_us` is event time. Users' values are held pickled, so that no
-activation can reach into the state, and one that fails leaves no mark on it.
+activation can reach into the state, and one that fails leaves no mark on it. The rest is
+stored as dicts by field name: a new field needs a default, and a renamed one a new version.
 """
 
-import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import PlainValidator
 
 from ...agent.run import Run
 from ..metrics import Cost
-from .records import Answer, Reason, ToolIntent, ToolResult, TraceEvent
+from .pickling import dumps, loads
+from .records import Answer, Reason, ToolIntent, ToolResult, TraceEvent, answer_from_data
+from .values import from_data, to_data
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Arrival(NamedTuple):
@@ -81,7 +85,7 @@ class Suspension(NamedTuple):
     awaited: tuple[ToolIntent, ...]
     deadline_ms: int
     timeout_ms: int
-    answers: Mapping[str, Answer]
+    answers: Mapping[str, Annotated[Answer, PlainValidator(answer_from_data)]]
     aliases: Mapping[str, str]
     escalations: int = 0
 
@@ -112,7 +116,6 @@ class Failed(NamedTuple):
 
 Ending = Succeeded | Failed
 Outcome = Ending  # Only report.py uses this name.
-Event = Arrival  # Stored state names this class.
 Input = Arrival | Answered | Tick | Watermark | EndOfInput
 
 
@@ -137,22 +140,21 @@ class KeyState:
     unawaited: tuple[str, ...] = ()
     overdue: tuple[str, ...] = ()
     running: Work | None = None
-    ending: bool = False
+    draining: bool = False
 
     def to_bytes(self) -> bytes:
-        return bytes([FORMAT_VERSION]) + pickle.dumps(self, protocol=5)
+        return bytes([FORMAT_VERSION]) + dumps(to_data(self))
 
     @staticmethod
     def from_bytes(stored: bytes | None) -> "KeyState":
         if not stored:
             return KeyState()
-        if stored[0] != FORMAT_VERSION:
+        if not 1 <= stored[0] <= FORMAT_VERSION:
             raise ValueError(
                 f"a key's state has format version {stored[0]}, and this release of beam-agent "
-                f"reads version {FORMAT_VERSION}"
+                f"reads versions up to {FORMAT_VERSION}"
             )
-        state: KeyState = pickle.loads(stored[1:])
-        return state
+        return from_data(KeyState, loads(stored[1:]))
 
 
 def size_of(memory: Mapping[str, bytes]) -> int:

@@ -21,6 +21,7 @@ from .dofn import HOLD, TAGS, KeyedDoFn
 from .keys import key_to_text
 from .memory import pickled
 from .records import ActivationError, Answer, Reason
+from .values import to_data
 
 
 class Outputs(NamedTuple):
@@ -110,10 +111,9 @@ def _admit(element: Any, job_id: str) -> Iterator[Any]:
         if not isinstance(element, tuple | list) or len(element) != 2:
             raise TypeError("the input to RunAgent is (key, event) pairs")
         key, event = element
-        admitted = (
-            key_to_text(key),
-            (job_id, isinstance(event, Answer), pickled("the event", event)),
-        )
+        is_answer = isinstance(event, Answer)
+        payload = pickled("the event", to_data(event) if is_answer else event)
+        admitted = key_to_text(key), (job_id, is_answer, payload)
     except TypeError as error:
         tally = Tally()
         tally.error(Reason.ACTIVATION_ERROR)

@@ -2,16 +2,16 @@
 
 from . import events, telemetry
 from .agent.agent import Agent
-from .agent.budget import Budget
-from .agent.guardrails import Guardrails
 from .agent.run import PendingCall, Run, RunError
 from .agent.streaming import Reset, TextDelta
-from .agent.tools import Tool, ToolContext, ToolError, tool
 from .agent.verification import Rejected
 from .events import ErrorType
+from .guard.budget import Budget
+from .guard.limits import Guardrails
 from .messages import Message, ToolCall
 from .models.protocol import ModelError, Reply, Request
 from .sessions import Session, SessionMetrics
+from .tools.tool import Tool, ToolContext, ToolError, tool
 from .usage import Usage
 
 __all__ = [

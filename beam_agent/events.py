@@ -12,7 +12,7 @@ Allowlist = type | Collection[str | int]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Event:
+class Declaration:
     """A declared event. Only its declared fields, with allowed values, reach a handler."""
 
     name: str
@@ -45,14 +45,14 @@ def declare(
     measurements: Iterable[str] = (),
     metadata: Mapping[str, Allowlist] | None = None,
     description: str = "",
-) -> Event:
+) -> Declaration:
     """Describe an event: its measurements by name, and an allowlist for each metadata field."""
     if isinstance(measurements, str):
         raise TypeError("measurements is a list of names, not one string")
     if not isinstance(metadata, Mapping | None):
         raise TypeError("metadata maps each field to its allowed values, or to a type")
     allowlists = {field: _compile(field, allowed) for field, allowed in (metadata or {}).items()}
-    return Event(telemetry.check_name(name), tuple(measurements), allowlists, description)
+    return Declaration(telemetry.check_name(name), tuple(measurements), allowlists, description)
 
 
 def _compile(field: str, allowed: Any) -> type | dict[str | int, str | int]:
@@ -143,7 +143,7 @@ USAGE_MEASUREMENTS = (
     "cost_nano_usd",
 )
 
-CATALOGUE: dict[str, Event] = {}
+CATALOGUE: dict[str, Declaration] = {}
 """The runtime's events by name."""
 
 _Fields = Mapping[str, Allowlist]
@@ -154,14 +154,14 @@ _STAGE: _Fields = {"pipeline": str, "stage": str, "phase": str}
 
 
 class SpanEvents(NamedTuple):
-    start: Event
-    stop: Event
-    exception: Event
+    start: Declaration
+    stop: Declaration
+    exception: Declaration
 
 
 def _event(
     name: str, description: str, measurements: Iterable[str], metadata: _Fields, ids: _Fields = _IDS
-) -> Event:
+) -> Declaration:
     name = f"beam_agent.{name}"
     fields = {**ids, **metadata}
     event = declare(name, measurements=measurements, metadata=fields, description=description)
@@ -169,7 +169,9 @@ def _event(
     return event
 
 
-def _point(name: str, description: str, measurements: Iterable[str], metadata: _Fields) -> Event:
+def _point(
+    name: str, description: str, measurements: Iterable[str], metadata: _Fields
+) -> Declaration:
     usual = ("system_time", "monotonic_time", "count")
     return _event(name, description, (*usual, *measurements), metadata)
 

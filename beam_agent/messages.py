@@ -1,17 +1,16 @@
 """What a conversation is made of, whichever provider it is held with."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ._text import encodable
-from ._values import value
 
 Role = Literal["system", "user", "assistant", "tool"]
 _ROLES = frozenset({"system", "user", "assistant", "tool"})
 
 
-@value
+@dataclass(frozen=True, slots=True)
 class ToolCall:
     """A model's request to run a tool. In a `Run`, `arguments` is always text."""
 
@@ -20,7 +19,7 @@ class ToolCall:
     arguments: str | dict[str, Any] = "{}"
 
 
-@value
+@dataclass(frozen=True, slots=True)
 class Message:
     """One entry of a transcript. `provider_data` is whatever its model needs sent back."""
 

@@ -1,10 +1,9 @@
 """Tokens and money, in one convention for all providers."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, TypeVar
-
-from ._values import value
 
 NANO = 1_000_000_000
 COUNTS = (
@@ -21,7 +20,7 @@ _counts = attrgetter(*COUNTS)
 _N = TypeVar("_N", int, float)
 
 
-@value
+@dataclass(frozen=True, slots=True)
 class Usage:
     """What one call or many used. `None` means unknown, which is not zero.
 

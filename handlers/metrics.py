@@ -12,10 +12,19 @@ from numbers import Integral, Real
 from typing import Any, Literal, TypedDict, Unpack
 
 from beam_agent import telemetry
-from beam_agent._checks import check_count, check_number, needs_extra
 
-from ._faults import Faults
-from ._selection import OVERFLOW, Fields, Keep, check_fields, compile_keep, label
+from .toolkit import (
+    OVERFLOW,
+    FaultLog,
+    Fields,
+    Keep,
+    check_count,
+    check_fields,
+    check_number,
+    compile_keep,
+    label,
+    needs_extra,
+)
 
 with needs_extra("otel"):
     from opentelemetry.metrics import Meter, MeterProvider, get_meter
@@ -138,7 +147,7 @@ def attach(
 
 class _Recorder:
     def __init__(self, metric: Metric, meter: Meter) -> None:
-        self.faults = Faults(f"The metric {metric.name}")
+        self.faults = FaultLog(f"The metric {metric.name}")
         self._metric = metric
         self._keep = compile_keep(metric.keep)
         unit, self._times, self._over = _conversion(metric.unit)

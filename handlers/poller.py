@@ -9,12 +9,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from beam_agent import events, telemetry
-from beam_agent._checks import check_number
-from beam_agent._threads import abandoned_threads, is_async
 
-from . import _worker
-from ._faults import Faults
-from ._ticker import Ticker
+from .toolkit import FaultLog, Ticker, abandoned_threads, check_number, dropped_items, is_async
 
 __all__ = ["attach"]
 
@@ -67,7 +63,7 @@ class _Probe:
 
 class _Poller:
     def __init__(self, readings: Mapping[str, Reading]) -> None:
-        self._readings = [(e, read, Faults(f"Polling {e}")) for e, read in readings.items()]
+        self._readings = [(e, read, FaultLog(f"Polling {e}")) for e, read in readings.items()]
         self.reset()
         self._note_loop()
 
@@ -89,7 +85,7 @@ class _Poller:
                 "event_loop_lag": self._worst_lag(),
                 "runs_in_flight": len(self._runs),
                 "abandoned_threads": abandoned_threads(),
-                "dropped_items": _worker.dropped(),
+                "dropped_items": dropped_items(),
             }
         )
         for event, read, faults in self._readings:

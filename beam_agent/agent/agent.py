@@ -5,20 +5,20 @@ from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from .._bridge import run_sync
 from .._checks import check_label
+from .._runtime.bridge import run_sync
+from ..guard.budget import Budget
+from ..guard.limits import Guardrails
 from ..messages import Message, check_transcript
 from ..models.policies import Policy, Route, plan_routes
 from ..models.protocol import Model
-from .budget import Budget
+from ..tools.tool import Tool, Toolbox, ToolContext, ToolError, Toolset
 from .compression import Compressor
-from .guardrails import Guardrails
 from .loop import execute
-from .pausing import resumed_state
+from .resume import resumed_state
 from .run import Run, RunError
 from .state import RunState
 from .streaming import StreamItem, stream
-from .tools import Tool, Toolbox, ToolContext, ToolError, Toolset
 
 if TYPE_CHECKING:
     from .output import OutputType

@@ -8,18 +8,18 @@ from time import monotonic_ns
 from typing import Any
 
 from .. import events
+from .._runtime.threads import in_thread_as
 from .._text import format_traceback, one_line
-from .._threads import in_thread_as
 from ..events import ErrorType
+from ..guard.limits import before_call
+from ..guard.spans import Expired, Span, current, wind_down
+from ..guard.steps import ToolStep
 from ..messages import ToolCall
+from ..tools.tool import Outcome, Tool, ToolContext, ToolError, render
 from ..usage import NANO
 from . import reports
-from .guardrails import before_call
-from .pausing import set_aside
-from .spans import Expired, Span, current, wind_down
+from .resume import set_aside
 from .state import MS, Failure, RunState
-from .tools import Outcome, Tool, ToolContext, ToolError, render
-from .trace import ToolStep
 
 _SETTLE_SECONDS = 0.25
 """How long a crashed call's running siblings get to finish, so that their work isn't lost."""

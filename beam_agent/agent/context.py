@@ -1,14 +1,14 @@
 """Keeping what the model sees within its limits."""
 
 from .. import events
-from .._threads import invoke
+from .._runtime.threads import invoke
 from ..events import ErrorType
+from ..guard.limits import Breach
+from ..guard.steps import CompressionStep
 from ..messages import Message, check_transcript
+from ..models.tokens import message_tokens
 from .compression import Layout, exchanges_to_fold, fold, lay_out
-from .guardrails import Breach
 from .state import Failure, RunState
-from .tokens import message_tokens
-from .trace import CompressionStep
 
 _EMPTY = Message("user", "")
 

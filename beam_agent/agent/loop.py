@@ -3,14 +3,14 @@
 from functools import partial
 
 from ..events import ErrorType
+from ..guard.spans import Expired
+from ..guard.turn import ask_model
 from ..messages import Message
 from . import reports
-from .attempts import ask_model
 from .calls import admit_calls, run_calls
 from .context import fit_context
-from .pausing import take_answers
+from .resume import take_answers
 from .run import Run
-from .spans import Expired
 from .startup import start_up
 from .state import Failure, RunState
 from .verification import verify

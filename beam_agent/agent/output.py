@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter
 
 from .. import _json
-from .signature import UntitledSchema, explain
+from ..tools.signature import UntitledSchema, explain
 
 _FENCED = re.compile(r"```[a-z]*\n(.*)```", re.DOTALL | re.IGNORECASE)
 

@@ -3,10 +3,10 @@
 from operator import attrgetter
 
 from ..events import USAGE_MEASUREMENTS
+from ..guard.spans import Fields
+from ..guard.steps import ModelStep, Step, ToolStep, VerificationStep, model_time_ms, tool_time_ms
 from ..usage import Usage, total
 from .run import Run
-from .spans import Fields
-from .trace import ModelStep, Step, ToolStep, VerificationStep, model_time_ms, tool_time_ms
 
 _measured = attrgetter(*USAGE_MEASUREMENTS)
 _VERIFICATION_ERRORS = {"failed": "verification_failed", "unknown": "unexpected_result"}

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from .. import _json
 from ..events import ErrorType
+from ..guard.steps import ModelStep, Step, model_time_ms, tool_time_ms
 from ..messages import Message
 from ..usage import NOTHING, Usage
-from .trace import ModelStep, Step, model_time_ms, tool_time_ms
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter

@@ -5,8 +5,8 @@ from contextvars import ContextVar
 
 from ..events import ErrorType
 from ..models.prices import prices_of
+from ..tools.tool import Toolbox
 from .state import Failure, RunState
-from .tools import Toolbox
 
 start_hook: ContextVar[Callable[[RunState], None] | None] = ContextVar(
     "beam_agent.start_hook", default=None

@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING, Any
 
 from .. import events
 from .._text import clip, describe, format_traceback
-from ..events import ErrorType, Event
+from ..events import Declaration, ErrorType
+from ..guard.ledger import Ledger
+from ..guard.limits import Breach, Guardrails, before_turn, digest, fingerprint, to_nano
+from ..guard.spans import Abandoned, Fields, Span
+from ..guard.steps import RejectionStep, Step, ToolStep, VerificationStep
 from ..messages import Message, ToolCall
 from ..models.policies import Route
+from ..models.tokens import Estimator
 from ..telemetry import listening, unique_id
+from ..tools.tool import Outcome, Toolbox, render
 from ..usage import NANO
 from . import reports
-from .guardrails import Breach, Guardrails, before_turn, digest, fingerprint, to_nano
-from .ledger import Ledger
 from .run import Checkpoint, PendingCall, Run
-from .spans import Abandoned, Fields, Span
-from .tokens import Estimator
-from .tools import Outcome, Toolbox, render
-from .trace import RejectionStep, Step, ToolStep, VerificationStep
 
 if TYPE_CHECKING:
     from .agent import Agent
-    from .pausing import Answer
+    from .resume import Answer
 
 MS = 1_000_000
 FRESH = Checkpoint()
@@ -141,7 +141,7 @@ class RunState:
         if self.listener:
             self.listener(step)
 
-    def point(self, event: Event, measurements: Fields, **metadata: Any) -> None:
+    def point(self, event: Declaration, measurements: Fields, **metadata: Any) -> None:
         self.check_wanted()
         self.span.point(event, measurements, {"iteration": self.iteration, **metadata})
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from time import monotonic_ns
 from typing import Any
 
+from ..guard.steps import Step
 from .run import Run
-from .trace import Step
 
 
 @dataclass(slots=True)

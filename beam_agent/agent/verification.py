@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from .. import events
+from .._runtime.threads import invoke
 from .._text import encodable
-from .._threads import invoke
 from ..events import ErrorType
+from ..guard.spans import Span
+from ..guard.steps import VerificationStep
 from . import reports
-from .spans import Span
 from .state import Failure, RunState
-from .trace import VerificationStep
 
 
 @dataclass(frozen=True, slots=True)

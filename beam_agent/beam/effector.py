@@ -12,13 +12,13 @@ from apache_beam.pvalue import PCollection
 
 from .. import _json
 from .._checks import check_count
+from .._runtime.threads import invoke
 from .._text import encodable
-from .._threads import invoke
-from ..agent.signature import explain
-from ..agent.tools import Tool, Toolbox, ToolContext, ToolError
 from ..storage import Store, StoreError, effects
 from ..storage.grouping import write_grouped
 from ..telemetry import unique_id
+from ..tools.signature import explain
+from ..tools.tool import Tool, Toolbox, ToolContext, ToolError
 from ..usage import NANO
 from .flight import OverlappingDoFn
 from .keyed.records import ToolIntent, ToolResult

@@ -9,8 +9,8 @@ from typing import Any, Generic, TypeVar
 import apache_beam as beam
 from apache_beam.utils.windowed_value import WindowedValue
 
-from .._bridge import Job
 from .._checks import check_count
+from .._runtime.bridge import Job
 
 _Tag = TypeVar("_Tag")
 _T = TypeVar("_T")

@@ -6,7 +6,7 @@ from time import monotonic_ns
 from typing import Any, NamedTuple
 
 from ..agent.state import MS, RunState
-from ..agent.trace import RejectionStep, Step, ToolStep, WaitStep
+from ..guard.steps import RejectionStep, Step, ToolStep, WaitStep
 from ..models.protocol import Model, ModelError, Reply, Request
 from ..usage import Usage, total
 from .metrics import Cost

@@ -4,11 +4,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from .._fork import after_fork
-from .._threads import is_async
+from .._runtime.forks import after_fork
+from .._runtime.threads import is_async
 from ..agent.agent import Agent
-from ..telemetry import unique_id
-from ..telemetry._bus import takes
+from ..telemetry import takes, unique_id
 
 Setup = Callable[[], object]
 AgentFactory = Callable[[], Agent]

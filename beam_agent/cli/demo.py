@@ -15,8 +15,8 @@ from rich.table import Table
 from rich.text import Text
 
 from .. import telemetry
-from .._bridge import Job
 from .._checks import UsageError
+from .._runtime.bridge import Job
 from .._text import one_line
 from ..agent.run import Run
 from ..models import Model

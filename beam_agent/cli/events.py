@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from ..events import CATALOGUE, Event
+from ..events import CATALOGUE, Declaration
 
 
 def events(*, json: Annotated[bool, Parameter(negative=())] = False) -> None:
@@ -24,7 +24,7 @@ def events(*, json: Annotated[bool, Parameter(negative=())] = False) -> None:
         print(f"  metadata:     {', '.join(entry['metadata'])}\n")
 
 
-def _entry(event: Event) -> dict[str, Any]:
+def _entry(event: Declaration) -> dict[str, Any]:
     return {
         "name": event.name,
         "description": event.description,

@@ -12,8 +12,8 @@ from cyclopts import Parameter
 from .._checks import UsageError
 from .._text import one_line
 from ..agent.agent import Agent
-from ..agent.guardrails import Guardrails
 from ..agent.run import RunError
+from ..guard.limits import Guardrails
 from .loading import attach_handlers, blaming, load_history, load_model, load_object
 
 if TYPE_CHECKING:

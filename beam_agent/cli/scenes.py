@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..agent.agent import Agent
-from ..agent.guardrails import Guardrails
-from ..agent.tools import ToolError
+from ..guard.limits import Guardrails
 from ..models import Model, Prices, Request
 from ..testing import FunctionModel, Scripted, call
+from ..tools.tool import ToolError
 from ..usage import Usage
 
 _STOCK = {"bolts": 120, "nuts": 75, "washers": 310, "screws": 42, "rivets": 9}

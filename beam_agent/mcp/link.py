@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 import anyio
 from mcp import Client
 
-from .._fork import after_fork
-from .._shared import SharedState
+from .._runtime.forks import after_fork
+from .._runtime.shared import SharedState
 
 _T = TypeVar("_T")
 _Request = Callable[[Client], Awaitable[_T]]

@@ -12,10 +12,10 @@ from urllib.parse import urlsplit
 
 from .. import _json
 from .._checks import check_number, needs_extra
+from .._runtime.threads import in_thread
 from .._text import describe
-from .._threads import in_thread
-from ..agent.guardrails import digest
-from ..agent.tools import Tool, ToolError
+from ..guard.limits import digest
+from ..tools.tool import Tool, ToolError
 
 with needs_extra("mcp"):
     import httpx2

@@ -9,9 +9,9 @@ from .prices import Prices
 from .protocol import Model, ModelError, Reply, Request, ToolSpec
 
 if TYPE_CHECKING:
-    from .anthropic import AnthropicMessages
-    from .chat import Ollama, OpenAIChat
-    from .responses import OpenAIResponses
+    from .formats.anthropic import AnthropicMessages
+    from .formats.chat import Ollama, OpenAIChat
+    from .formats.responses import OpenAIResponses
 
 __all__ = [
     "AnthropicMessages",
@@ -33,10 +33,10 @@ __all__ = [
 
 # These load aiohttp, so they wait until someone asks for them.
 _LAZY = {
-    "AnthropicMessages": ".anthropic",
-    "Ollama": ".chat",
-    "OpenAIChat": ".chat",
-    "OpenAIResponses": ".responses",
+    "AnthropicMessages": ".formats.anthropic",
+    "Ollama": ".formats.chat",
+    "OpenAIChat": ".formats.chat",
+    "OpenAIResponses": ".formats.responses",
 }
 
 if not TYPE_CHECKING:

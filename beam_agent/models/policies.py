@@ -8,7 +8,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from .._checks import check_count, check_label, check_number
-from .._shared import SharedState
+from .._runtime.shared import SharedState
 from .names import resolve_model
 from .protocol import Model, ModelError
 

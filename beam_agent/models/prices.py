@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple, Protocol
 
 from .._checks import check_number
-from .._fork import after_fork
+from .._runtime.forks import after_fork
 from ..usage import Usage
 
 _LISTED_AS = {

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from .._runtime.threads import invoke
 from .._text import describe, encodable, format_traceback
-from .._threads import invoke
-from ..agent.spans import Abandoned, Span
 from ..agent.verification import Rejected
+from ..guard.spans import Abandoned, Span
 
 
 class Fault(Exception):

@@ -12,11 +12,11 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from .. import events
-from .._bridge import run_sync
-from .._threads import invoke
-from ..agent.ledger import Ledger
-from ..agent.spans import Abandoned, Fields, Span
+from .._runtime.bridge import run_sync
+from .._runtime.threads import invoke
 from ..agent.state import MS
+from ..guard.ledger import Ledger
+from ..guard.spans import Abandoned, Fields, Span
 from .faults import Fault, call, call_unchecked, objection
 from .relay import Invoke, relay
 from .results import PipelineResult, StageResult

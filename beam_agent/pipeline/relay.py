@@ -7,7 +7,7 @@ from contextlib import suppress
 from contextvars import copy_context
 from typing import Any
 
-from .._threads import in_thread
+from .._runtime.threads import in_thread
 
 Invoke = Callable[[Callable[[Any], Any], Any], Awaitable[Any]]
 

@@ -6,16 +6,16 @@ from typing import Any, cast
 
 from .. import events
 from ..agent.agent import Agent
-from ..agent.ledger import Ledger
 from ..agent.loop import execute
 from ..agent.reports import usage_fields
 from ..agent.run import Run, RunError
-from ..agent.spans import Abandoned, Expired, Fields, Span, current
 from ..agent.state import MS, Failure, RunState
-from ..agent.tools import render
 from ..agent.verification import Rejected
 from ..events import ErrorType, Termination
+from ..guard.ledger import Ledger
+from ..guard.spans import Abandoned, Expired, Fields, Span, current
 from ..telemetry import listening
+from ..tools.tool import render
 from ..usage import NANO
 from .faults import Fault, blame, call, objection, reason_of
 from .relay import Invoke

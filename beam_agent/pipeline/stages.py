@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from .._checks import check_count, check_label, check_number
-from .._threads import is_async
+from .._runtime.threads import is_async
 from ..agent.agent import Agent
 from .results import StageResult
 

@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from weakref import WeakSet
 
-from .._fork import after_fork
-from .._waking import wake
+from .._runtime.forks import after_fork
+from .._runtime.tasks import wake
 from ..agent.run import Run
 from ..messages import Message
 from .conversation import Conversation

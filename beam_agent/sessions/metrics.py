@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ..agent.run import Run
-from ..agent.trace import ModelStep
+from ..guard.steps import ModelStep
 from ..usage import NANO, add_details, add_known
 
 

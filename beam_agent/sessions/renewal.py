@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from threading import Lock, Thread
 from time import monotonic, sleep
 
-from .._fork import after_fork
+from .._runtime.forks import after_fork
 from ..storage import Store, sessions
 
 _TICK_SECONDS = 0.1

@@ -8,12 +8,12 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .._bridge import run_sync
 from .._checks import check_count, check_label
-from .._threads import in_thread
+from .._runtime.bridge import run_sync
+from .._runtime.threads import in_thread
 from ..agent.agent import Agent
 from ..agent.loop import execute
-from ..agent.pausing import resumed_state
+from ..agent.resume import resumed_state
 from ..agent.run import PendingCall, Run
 from ..agent.state import RunState
 from ..agent.streaming import StreamItem, stream

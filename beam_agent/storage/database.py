@@ -13,7 +13,7 @@ from typing import TypeVar
 from sqlalchemy import Connection, Engine, make_url
 from sqlalchemy.exc import SQLAlchemyError, StatementError
 
-from .._fork import after_fork
+from .._runtime.forks import after_fork
 from . import migrations
 from .backends import Mode, PostgreSQL, SQLite
 from .errors import StoreError

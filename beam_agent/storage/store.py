@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from sqlalchemy import Connection, make_url
 
-from .._waking import wake
+from .._runtime.tasks import wake
 from . import urls
 from .backends import Mode
 from .database import close, database

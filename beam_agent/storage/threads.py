@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from threading import Lock, Thread
 from typing import Any, TypeVar
 
-from .._fork import after_fork
+from .._runtime.forks import after_fork
 
 _T = TypeVar("_T")
 _IDLE_SECONDS = 60.0

@@ -15,6 +15,7 @@ from ._bus import (
     kind_of,
     list_handlers,
     listening,
+    takes,
 )
 from ._names import Pattern, check_name, check_pattern, matches
 from ._span import Span, span, unique_id
@@ -41,5 +42,6 @@ __all__ = [
     "matches",
     "span",
     "subscribe",
+    "takes",
     "unique_id",
 ]

@@ -10,8 +10,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from beam_agent._checks import UsageError, needs_extra
-
+from ..toolkit import UsageError, needs_extra
 from .selection import DEFAULT_RANGE, Selection
 
 _Store = Annotated[str, Parameter(env_var="BEAM_AGENT_HISTORY")]

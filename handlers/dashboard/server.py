@@ -11,9 +11,9 @@ from aiohttp.typedefs import Handler
 from sqlalchemy import Connection
 from yarl import URL
 
-from beam_agent._checks import UsageError
 from beam_agent.storage import Store, StoreError, StoreLike
 
+from ..toolkit import UsageError
 from . import pages, queries
 from .access import Access
 from .selection import Selection

@@ -1,6 +1,6 @@
 """Traces and metrics for runs and pipelines, to OpenTelemetry's GenAI conventions."""
 
-from beam_agent._checks import needs_extra
+from ..toolkit import needs_extra
 
 with needs_extra("otel"):
     from ._environment import attach_from_environment

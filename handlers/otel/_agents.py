@@ -11,7 +11,7 @@ from opentelemetry.trace import SpanKind, Tracer
 
 from beam_agent import events, telemetry
 
-from .._selection import Fields
+from ..toolkit import Fields
 from . import _conventions as names
 from ._conventions import error_type, rename
 from ._spans import OpenSpans
@@ -157,7 +157,7 @@ class Agents:
         self._rejections(1, rename(metadata, {**names.AGENT_LABELS, "guardrail": "guardrail"}))
         self._note(events.GUARDRAIL_REJECTED, measurements, metadata)
 
-    def _note(self, event: events.Event, measurements: Fields, metadata: Fields) -> None:
+    def _note(self, event: events.Declaration, measurements: Fields, metadata: Fields) -> None:
         if run := self._spans.get(metadata.get("run_id")):
             fields = {**measurements, **metadata}.items()
             run.span.add_event(event.name, {k: v for k, v in fields if k not in _SAID_ELSEWHERE})

@@ -14,8 +14,7 @@ from opentelemetry.trace import set_tracer_provider
 
 from beam_agent import telemetry
 
-from .._exit import at_exit
-from .._worker import Worker, close_together
+from ..toolkit import Worker, at_exit, close_together
 from ._handler import attach, check_no_twin, span_patterns
 
 _OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}

@@ -8,10 +8,8 @@ from opentelemetry.metrics import MeterProvider, get_meter_provider
 from opentelemetry.trace import Tracer, TracerProvider, get_tracer_provider
 
 from beam_agent import events, telemetry
-from beam_agent._checks import check_label
 
-from .._faults import Faults
-from .._selection import Fields, label
+from ..toolkit import FaultLog, Fields, check_label, label
 from ._agents import SPAN_KEY, Agents
 from ._conventions import error_type
 from ._pipelines import Pipelines
@@ -64,7 +62,7 @@ def attach(
     agents = Agents(open_spans, tracer, meter, pipelines.tool_failed)
     routes = {**agents.routes(), **pipelines.routes()}
     own_span = partial(_own_span, open_spans, tracer)
-    faults = Faults("The OpenTelemetry handler")
+    faults = FaultLog("The OpenTelemetry handler")
 
     def handle(event: str, measurements: Fields, metadata: Fields) -> None:
         try:

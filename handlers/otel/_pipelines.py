@@ -9,7 +9,7 @@ from opentelemetry.trace import Tracer
 from beam_agent import events
 from beam_agent.events import Termination
 
-from .._selection import MISSING, Fields
+from ..toolkit import MISSING, Fields
 from . import _conventions as names
 from ._agents import SPAN_KEY, Routes, span_routes
 from ._conventions import error_type

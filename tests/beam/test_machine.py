@@ -14,7 +14,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from beam_agent._bridge import run_sync
+from beam_agent._runtime.bridge import run_sync
 from beam_agent.beam import AgentConfig, Approval, Complete, Effector, Suspend, ToolResult
 from beam_agent.beam.keyed.state import EndOfInput, Watermark
 

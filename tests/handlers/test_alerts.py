@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import pytest
 from beam_agent.handlers import alerts
-from beam_agent.handlers._alert_rules import Window
 from beam_agent.handlers.alerts import Rule
+from beam_agent.handlers.alerts._rules import Window
 from hypothesis import given
 from hypothesis import strategies as st
 from structlog.testing import capture_logs

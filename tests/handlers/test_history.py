@@ -5,9 +5,9 @@ from contextlib import closing
 
 import pytest
 from beam_agent.handlers import history
-from beam_agent.handlers._history_rows import RECORDED, to_rows
 from beam_agent.handlers.dashboard.overview import overview
 from beam_agent.handlers.dashboard.selection import Selection
+from beam_agent.handlers.history._rows import RECORDED, to_rows
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

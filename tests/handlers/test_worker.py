@@ -1,7 +1,7 @@
 import threading
 import time
 
-from beam_agent.handlers._worker import Undeliverable, Worker
+from beam_agent.handlers.toolkit import Undeliverable, Worker
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from beam_agent import Agent
 from beam_agent.models import Retry
-from beam_agent.models.sse import EventParser
+from beam_agent.models.http.sse import EventParser
 from tests.models.conftest import CLASSES
 from tests.support import wire
 from tests.support.checks import MARKER, python

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from beam_agent import Agent, Budget, Usage
-from beam_agent.agent.budget import Amount
+from beam_agent.guard.budget import Amount
 from beam_agent.models import Prices
 from beam_agent.testing import ScriptedModel, call
 from tests.support.stores import race, sql

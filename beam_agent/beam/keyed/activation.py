@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
 
 from ..._checks import check_count
 from ..._text import describe
-from ...agent.guardrails import digest
 from ...agent.run import RunError
 from ...agent.startup import start_hook
 from ...agent.state import MS, RunState
+from ...guard.limits import digest
 from ..coder import RunCoder
 from ..meter import Meter
 from . import memory

@@ -14,17 +14,17 @@ from ..._text import describe
 from ..._threads import invoke
 from ...agent import reports
 from ...agent.agent import Agent
-from ...agent.attempts import ask_model
 from ...agent.calls import run_calls
-from ...agent.guardrails import Guardrails
 from ...agent.run import Run, RunError
-from ...agent.signature import explain
 from ...agent.startup import start_up
 from ...agent.state import Failure, RunState
-from ...agent.tools import Outcome, Tool, Toolbox, ToolError
-from ...agent.trace import ModelStep
+from ...guard.limits import Guardrails
+from ...guard.steps import ModelStep
+from ...guard.turn import ask_model
 from ...messages import Message, ToolCall, check_transcript
 from ...models.protocol import Reply, Request
+from ...tools.signature import explain
+from ...tools.tool import Outcome, Tool, Toolbox, ToolError
 from .activation import Activation, Complete, Suspend
 from .config import AgentConfig, Compactor
 from .memory import Packed, drop_oldest

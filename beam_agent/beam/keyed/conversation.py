@@ -8,12 +8,12 @@ from ..._threads import invoke
 from ...agent.agent import Agent
 from ...agent.compression import exchanges_to_fold, fold, lay_out
 from ...agent.loop import execute
-from ...agent.pausing import resumed_state
+from ...agent.resume import resumed_state
 from ...agent.run import Checkpoint, PendingCall, Run
 from ...agent.state import RunState
-from ...agent.tools import ToolError, render
 from ...agent.verification import Rejected
 from ...messages import Message
+from ...tools.tool import ToolError, render
 from .activation import Activation, Complete, Suspend
 from .config import Compactor
 from .memory import Packed, pack, unpack

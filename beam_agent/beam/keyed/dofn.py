@@ -16,7 +16,7 @@ from apache_beam.transforms.userstate import ReadModifyWriteStateSpec, TimerSpec
 from apache_beam.utils.timestamp import Timestamp
 from apache_beam.utils.windowed_value import WindowedValue
 
-from ...agent.guardrails import digest
+from ...guard.limits import digest
 from .activation import Behaviour
 from .config import AgentConfig
 from .keys import key_from_text

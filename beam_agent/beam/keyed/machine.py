@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ...agent.guardrails import digest
+from ...guard.limits import digest
 from ..metrics import Tally
 from .config import AgentConfig
 from .pickling import loads

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from ... import _json
 from ...agent.run import Run
-from ...agent.signature import explain
+from ...tools.signature import explain
 from .keys import key_from_json, key_to_json
 from .values import adapter
 

@@ -7,8 +7,8 @@ from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING
 
-from ..._fork import after_fork
-from ...agent.guardrails import digest
+from ..._runtime.forks import after_fork
+from ...guard.limits import digest
 
 if TYPE_CHECKING:
     from ...storage import Store

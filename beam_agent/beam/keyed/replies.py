@@ -7,7 +7,7 @@ from time import monotonic_ns
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
-from ...agent.replies import finish_reason, to_message
+from ...guard.replies import finish_reason, to_message
 from ...messages import ToolCall
 from ...models.policies import Route
 from ...models.protocol import Reply, Request

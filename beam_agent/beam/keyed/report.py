@@ -3,8 +3,8 @@
 from time import monotonic_ns, time_ns
 from typing import Any, Literal
 
-from ...agent.guardrails import digest
 from ...agent.state import RunState
+from ...guard.limits import digest
 from ..meter import Meter, ModelCall
 from .records import TraceEvent
 from .state import Failed, Outcome, Work

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import apache_beam as beam
 from apache_beam.pvalue import PCollection
 
+from ..._runtime.threads import is_async
 from ..._text import describe, one_line
-from ..._threads import is_async
 from ...agent.agent import Agent
 from ...agent.run import Run
 from ...telemetry import unique_id

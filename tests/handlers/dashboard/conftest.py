@@ -4,7 +4,8 @@ import pytest
 from beam_agent.handlers import history
 from beam_agent.handlers.dashboard.server import serve
 
-from beam_agent import Agent, Guardrails, ModelError, Usage, _bridge, telemetry
+from beam_agent import Agent, Guardrails, ModelError, Usage, telemetry
+from beam_agent._runtime import bridge as _bridge
 from beam_agent.models import Prices, Retry
 from beam_agent.pipeline import Pipeline, Stage
 from beam_agent.testing import ScriptedModel, call, capture

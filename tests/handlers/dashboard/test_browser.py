@@ -9,7 +9,8 @@ import pytest
 from beam_agent.handlers import history
 from playwright.sync_api import expect, sync_playwright
 
-from beam_agent import Agent, _bridge
+from beam_agent import Agent
+from beam_agent._runtime import bridge as _bridge
 from beam_agent.testing import call
 
 from .conftest import HOSTILE, model, serving

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 from beam_agent.handlers import history
 from beam_agent.handlers.dashboard.commands import dashboard, stats
+from beam_agent.handlers.toolkit import UsageError
 
-from beam_agent._checks import UsageError
 from beam_agent.cli.demo import demo
 from tests.support.checks import ROOT
 from tests.support.stores import closing_store

@@ -1,0 +1,1 @@
+"""Threads, the background loop, forks and timers. Nothing else touches asyncio's private names."""

@@ -1,0 +1,276 @@
+"""The tree of open spans, which is also what lets a caller walk away from work.
+
+Work can do nothing observable without opening or closing a span, and both raise `Abandoned` once
+someone has given up on it. So limits hold even against code that swallows its cancellation.
+"""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from contextvars import Context, ContextVar, copy_context
+from time import monotonic_ns, time_ns
+from typing import Any, Literal, TypeVar
+
+from ..events import Declaration, SpanEvents
+from ..telemetry import kind_of, listening, unique_id
+from ..usage import NANO
+from .ledger import Ledger
+
+_T = TypeVar("_T")
+Fields = dict[str, Any]
+Report = Callable[[_T], tuple[Fields, Fields]]
+"""Turns a result into an event's measurements and metadata. Only called if someone listens."""
+
+State = Literal["open", "expired", "closed", "abandoned"]
+
+_WIND_DOWN_SECONDS = 0.01
+_ORPHAN_NS = 50_000_000
+
+current: "ContextVar[Span | None]" = ContextVar("beam_agent.span", default=None)
+
+
+class Abandoned(asyncio.CancelledError):
+    """Nobody waits for this work any longer."""
+
+
+class Expired(Exception):
+    """Guarded work ran past its time, and was abandoned."""
+
+
+class Span:
+    """Emits a start event when made, and exactly one terminal event.
+
+    open ──stop, fail──────────────────▶ closed      what outlives it is on its own
+      ├───abandon, caller's cancellation─▶ abandoned   what outlives it may do nothing
+      └───time runs out─▶ expired ─stop──▶ abandoned
+
+    A child run may be in another thread, so each change happens under the ledger's lock.
+    `due` is when this span, or one above it, runs out of time, on the `monotonic_ns` clock.
+    """
+
+    __slots__ = (
+        "_children",
+        "_context",
+        "_events",
+        "_id",
+        "_labels",
+        "_parent",
+        "_task",
+        "_waiter",
+        "before_end",
+        "due",
+        "ledger",
+        "started",
+        "state",
+    )
+
+    def __init__(
+        self, events: SpanEvents, parent: "Span | None", ledger: Ledger, labels: Fields
+    ) -> None:
+        self.state: State = "open"
+        self.due: float = math.inf if parent is None else parent.due
+        self.ledger = ledger
+        self.before_end: Callable[[], None] | None = None
+        self._events = events
+        self._labels = labels
+        self._id = ""
+        self._parent = parent
+        self._children: dict[Span, None] = {}
+        self._context: Context | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._waiter: asyncio.Future[Any] | None = None
+        with ledger.lock:
+            if parent is not None:
+                parent._children[self] = None  # Before the check, so that `abandon` can't miss it.
+                if parent.state != "open":
+                    self.state = "abandoned"
+                    del parent._children[self]
+                    raise Abandoned
+            self.started = monotonic_ns()
+            if listening(events.start.name):
+                stamps = {"system_time": time_ns(), "monotonic_time": self.started}
+                events.start.emit(stamps, self._identify({}))
+
+    @staticmethod
+    def isolated(
+        events: SpanEvents, parent: "Span | None", ledger: Ledger, labels: Fields
+    ) -> "Span":
+        """Open a span in a copy of the caller's context, ready for `guard`."""
+        context = copy_context()
+        span = context.run(Span, events, parent, ledger, labels)
+        context.run(current.set, span)
+        span._context = context
+        return span
+
+    @staticmethod
+    def enclosing() -> "Span | None":
+        """Return the span that new work belongs to. Work that outlived its span has none."""
+        span = current.get()
+        if span is None or span.state == "closed":
+            return None
+        if span.state != "open":
+            raise Abandoned(
+                "this task or thread was started by work that has since timed out or been "
+                "cancelled; start long-lived workers with context=contextvars.Context()"
+            )
+        return span
+
+    @property
+    def live(self) -> bool:
+        return self.state == "open"
+
+    @property
+    def abandoned(self) -> bool:
+        return self.state == "abandoned"
+
+    async def guard(self, work: Callable[[], Awaitable[_T]], seconds: float | None) -> _T:
+        """Await `work()` in a task of its own, and raise `Expired` if it takes too long.
+
+        After `Expired` the span is still the caller's to `stop`. Any other exception has ended it.
+        """
+        loop = asyncio.get_running_loop()
+        waiter: asyncio.Future[Any]
+        waiter = self._waiter = loop.create_future()
+        task = self._task = loop.create_task(_deliver(work, waiter), context=self._context)
+        due = math.inf
+        if seconds is not None:
+            # A little after any span above, which ends this one itself unless it has closed.
+            due = min(self.due + _ORPHAN_NS, self.started + seconds * NANO)
+            self.due = min(self.due, due)
+        timer = None
+        try:
+            await asyncio.sleep(0)  # Work that never waits is done by then, and needs no timer.
+            if not waiter.done() and due < math.inf:
+                delay = (due - monotonic_ns()) / NANO
+                timer = loop.call_later(delay, self._expire, context=self._context)
+            result: _T
+            result, error = await waiter
+            if self.state == "expired":
+                await wind_down([task])
+        except BaseException as cancelled:
+            self._in_context(self._end, "abandoned", _report_escape, cancelled)
+            if isinstance(cancelled, asyncio.CancelledError):
+                await wind_down([task])
+            raise
+        finally:
+            self._task = self._waiter = None
+            if timer is not None:
+                timer.cancel()
+        if self.state == "expired":
+            raise Expired
+        if error is not None:
+            self.fail(error)
+            raise error
+        return result
+
+    def stop(self, report: Report[_T], result: _T) -> None:
+        """Emit the stop event, or raise `Abandoned` if the span has been ended from outside."""
+        if self._context is None:
+            ended = self._end("closed", report, result)
+        else:
+            ended = self._context.run(self._end, "closed", report, result)
+        if not ended:
+            raise Abandoned
+
+    def fail(self, error: BaseException) -> None:
+        """Abandon the work inside, then emit the exception event, unless the span has ended."""
+        self._in_context(self._end, "closed", _report_escape, error)
+
+    def abandon(self) -> None:
+        """End the span from outside, perhaps from another thread."""
+        copy_context().run(self._end, "abandoned", _report_escape, Abandoned())
+
+    def abandon_children(self) -> None:
+        for child in reversed(list(self._children)):
+            child.abandon()
+
+    def point(self, event: Declaration, measurements: Fields, metadata: Fields) -> None:
+        """Emit an event that has no duration."""
+        if listening(event.name):
+            stamps = {"system_time": time_ns(), "monotonic_time": monotonic_ns(), "count": 1}
+            with self.ledger.lock:
+                if self.state == "open" or self.before_end is not None:
+                    event.emit({**stamps, **measurements}, {**self.ledger.ids(), **metadata})
+
+    def _in_context(self, function: Callable[..., object], *args: Any) -> None:
+        if self._context is None:
+            function(*args)
+        else:
+            self._context.run(function, *args)
+
+    def _expire(self) -> None:
+        with self.ledger.lock:
+            if self.state == "open" and self._waiter is not None and not self._waiter.done():
+                self.state = "expired"
+                self._waiter.set_result((None, None))
+                self._interrupt()
+
+    def _interrupt(self) -> None:
+        self.abandon_children()
+        task, waiter = self._task, self._waiter
+        if task is not None and waiter is not None:
+            with suppress(RuntimeError):  # Its loop has closed.
+                task.get_loop().call_soon_threadsafe(_cancel, task, waiter)
+
+    def _end(self, state: State, report: Report[_T], result: _T) -> bool:
+        """Make the last change of state, and emit the terminal event. False if that was done."""
+        escaped = report is _report_escape
+        with self.ledger.lock:
+            if self.state == "open":
+                self.state = state
+                if escaped:
+                    self._interrupt()
+            elif self.state == "expired":
+                self.state = "abandoned"
+            else:
+                return False
+            # A run that a handler starts, to report a timeout say, is no part of abandoned work.
+            token = current.set(None) if self.state == "abandoned" else None
+            if self.before_end is not None:
+                self.before_end()
+            self._context = self.before_end = None  # Both lead back here; spare the collector.
+            event = self._events.exception if escaped else self._events.stop
+            if listening(event.name):
+                measurements, metadata = report(result)
+                now = measurements["monotonic_time"] = monotonic_ns()
+                measurements["duration"] = now - self.started
+                event.emit(measurements, self._identify(metadata))
+            if token is not None:
+                current.reset(token)
+            if self._parent is not None:  # Last, so that a parent that is ending waits for this.
+                del self._parent._children[self]
+        return True
+
+    def _identify(self, metadata: Fields) -> Fields:
+        self._id = self._id or unique_id()
+        return {**self.ledger.ids(), "telemetry_span_context": self._id, **self._labels, **metadata}
+
+
+def _report_escape(error: BaseException) -> tuple[Fields, Fields]:
+    return {}, {"error_type": "exception", "kind": kind_of(error)}
+
+
+async def _deliver(work: Callable[[], Awaitable[Any]], waiter: asyncio.Future[Any]) -> None:
+    # As a value, so that SystemExit can't stop the loop and a late error is never logged.
+    outcome: tuple[Any, BaseException | None]
+    try:
+        outcome = (None, None) if waiter.done() else (await work(), None)
+    except BaseException as error:
+        outcome = None, error
+    if not waiter.done():
+        waiter.set_result(outcome)
+
+
+def _cancel(task: asyncio.Task[None], waiter: asyncio.Future[Any]) -> None:
+    task.cancel()
+    waiter.cancel()
+
+
+async def wind_down(tasks: list[asyncio.Task[None]]) -> None:
+    """Give cancelled tasks a moment to run their `finally` blocks, and then forget them."""
+    for task in tasks:
+        # asyncio logs the collection of a stubborn task, and has no public way to turn that off.
+        task._log_destroy_pending = False  # type: ignore[attr-defined]
+    if not all(task.done() for task in tasks):
+        await asyncio.wait(tasks, timeout=_WIND_DOWN_SECONDS)

@@ -1,0 +1,182 @@
+"""Anthropic's Messages format."""
+
+import re
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+from yarl import URL
+
+from ...messages import Message, ToolCall
+from ...usage import Usage
+from ..http import errors
+from ..http.model import HttpModel, Wire
+from ..http.reader import Json, Reader
+from ..protocol import Reply, Request
+from . import codec
+
+_DEFAULT_OUTPUT_TOKENS = 8192
+_CACHE = {"cache_control": {"type": "ephemeral"}}
+_GROWS = {
+    "text_delta": ("text", "text"),
+    "thinking_delta": ("thinking", "thinking"),
+    "signature_delta": ("signature", "signature"),
+    "input_json_delta": ("partial_json", "input"),
+}
+"""For each kind of delta, where its piece is, and which field of the block it adds to."""
+
+
+class _MessagesReader(Reader):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._blocks: dict[int, Json] = {}
+        self._pieces: dict[tuple[int, str], list[str]] = {}
+        self._usage: Json = {}
+        self._reason: str | None = None
+
+    def whole(self, body: Json) -> None:
+        if body.get("error"):
+            raise errors.from_payload(body)
+        self._blocks = dict(enumerate(body["content"]))
+        self._reason = body.get("stop_reason")
+        self._take_usage(body)
+        self.ended = True
+
+    def event(self, event: Json) -> bool:
+        kind = event.get("type")
+        if kind == "content_block_delta":
+            delta = event["delta"]
+            if delta["type"] in _GROWS:
+                source, field = _GROWS[delta["type"]]
+                self._pieces.setdefault((event["index"], field), []).append(delta[source])
+                self.token(delta[source] if field == "text" else "")
+        elif kind == "content_block_start":
+            block = self._blocks[event["index"]] = event["content_block"]
+            if block.get("text"):
+                self.token(block["text"])
+        elif kind == "message_start":
+            self._take_usage(event["message"])
+        elif kind == "message_delta":
+            self._reason = event["delta"].get("stop_reason") or self._reason
+            self._take_usage(event)
+        elif kind == "message_stop":
+            self.ended = True
+        elif kind == "error" or event.get("error"):
+            raise errors.from_payload(event)
+        return kind != "ping"
+
+    def reply(self) -> Reply:
+        if not (self.ended or self._reason):
+            raise codec.cut_short()
+        for (index, field), pieces in self._pieces.items():
+            block = self._blocks[index]
+            block[field] = "".join(
+                pieces if field == "input" else [block.get(field) or "", *pieces]
+            )
+        blocks = list(self._blocks.values())
+        text = "".join(block["text"] for block in blocks if block["type"] == "text")
+        calls = [
+            ToolCall(block.get("id") or "", block["name"], codec.as_text(block.get("input")))
+            for block in blocks
+            if block["type"] == "tool_use"
+        ]
+        signed = any(block["type"] not in ("text", "tool_use") for block in blocks)
+        keep = {"blocks": blocks} if signed else {}
+        return self.build(text, calls, self._read_usage(), self._reason, keep)
+
+    def spent(self) -> Usage:
+        return replace(self._read_usage(), output_tokens=None)  # Its count comes at the end.
+
+    def _take_usage(self, holder: Json) -> None:
+        self._usage.update((k, v) for k, v in (holder.get("usage") or {}).items() if v is not None)
+
+    def _read_usage(self) -> Usage:
+        usage = self._usage
+        fresh = codec.count(usage, "input_tokens")
+        read = codec.count(usage, "cache_read_input_tokens")
+        written = codec.count(usage, "cache_creation_input_tokens")
+        return Usage(
+            None if fresh is None else fresh + (read or 0) + (written or 0),
+            codec.count(usage, "output_tokens"),
+            read,
+            written,
+            codec.count(usage.get("output_tokens_details"), "thinking_tokens"),
+            details=codec.details(usage),
+        )
+
+
+@dataclass(eq=False)
+class AnthropicMessages(HttpModel):
+    """Any server with `/v1/messages`. `cache=False` turns prompt caching off."""
+
+    _: KW_ONLY
+    cache: bool = True
+
+    vendor = "anthropic"
+    default_url = "https://api.anthropic.com"
+    path = "/messages"
+    reader = _MessagesReader
+    cap_settings = ("max_tokens",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.max_output_tokens = self.max_output_tokens or _DEFAULT_OUTPUT_TOKENS
+
+    def authorize(self, key: str) -> dict[str, str]:
+        return {"anthropic-version": "2023-06-01", **({"x-api-key": key} if key else {})}
+
+    def full_path(self, base: URL) -> str:
+        # Anthropic's own base URLs stop short of the version, and other servers' include it.
+        versioned = base.path.rstrip("/").endswith(("/v1", "/v1/messages"))
+        return self.path if versioned else f"/v1{self.path}"
+
+    def encode(self, request: Request, wire: Wire) -> Json:
+        system, turns = codec.split_system(request.messages)
+        messages: list[Json] = []
+        for turn in turns:
+            role = "assistant" if turn.role == "assistant" else "user"
+            if not messages or messages[-1]["role"] != role:
+                messages.append({"role": role, "content": []})
+            messages[-1]["content"] += _blocks(turn, wire.origin)
+        body: Json = {"max_tokens": self.max_output_tokens, "messages": messages}
+        if system:
+            body["system"] = [{"type": "text", "text": system}]
+        if request.tools:
+            body["tools"] = [
+                {
+                    "name": tool.name,
+                    "description": tool.description,
+                    "input_schema": tool.parameters,
+                }
+                for tool in request.tools
+            ]
+        if self.cache:  # One mark for what all runs share, and one for this run's next turn.
+            for blocks in (body.get("system") or body.get("tools"), messages[-1]["content"]):
+                if blocks:
+                    blocks[-1] = {**blocks[-1], **_CACHE}
+        return body
+
+
+def _blocks(message: Message, origin: str) -> list[Json]:
+    if message.role == "tool":
+        id = _id(message.tool_call_id or "")
+        return [{"type": "tool_result", "tool_use_id": id, "content": message.content}]
+    uses = (
+        {
+            "type": "tool_use",
+            "id": _id(call.id),
+            "name": call.name,
+            "input": codec.parse_object(call.arguments) or {},
+        }
+        for call in message.tool_calls
+    )
+    blocks: list[Json]
+    if kept := codec.kept(message, origin):
+        blocks = [next(uses) if each["type"] == "tool_use" else each for each in kept["blocks"]]
+    else:
+        blocks = [{"type": "text", "text": message.content}, *uses]
+    return [block for block in blocks if block["type"] != "text" or block["text"].strip()]
+
+
+def _id(id: str) -> str:
+    """Another provider's ids may have characters that this one refuses."""
+    return id if id.isalnum() and id.isascii() else re.sub(r"[^A-Za-z0-9_-]", "_", id)

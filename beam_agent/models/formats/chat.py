@@ -1,0 +1,255 @@
+"""OpenAI's Chat Completions format, which most other servers speak too."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass, field
+from hashlib import sha256
+from typing import Any
+
+from ...messages import Message, ToolCall
+from ..http import errors
+from ..http.model import HttpModel, Wire
+from ..http.reader import Json, Reader
+from ..protocol import ModelError, Reply, Request
+from . import codec
+
+_REASONING = ("reasoning_content", "reasoning")
+_GAVE_UP = ("error", "abort", "insufficient_system_resource", "malformed_function_call")
+_STRICT_SERVER = (
+    r"role 'user' after role 'tool'|roles must alternate|tool call id was|\.id': string too"
+)
+
+
+@dataclass(slots=True)
+class _Call:
+    id: str
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+    extra: Any = None
+
+    def is_followed_by(self, id: str, name: str, arguments: str) -> bool:
+        """Say whether a fragment with this call's index, or none, belongs to another call."""
+        if id and self.id and id != self.id:
+            return bool(name or not arguments)
+        restarts = name and arguments.startswith("{")
+        return bool(restarts and codec.parse_object("".join(self.arguments)) is not None)
+
+
+class _ChatReader(Reader):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._text: list[str] = []
+        self._calls: list[_Call] = []
+        self._by_index: dict[object, _Call] = {}
+        self._by_id: dict[str, _Call] = {}
+        self._reasoning: dict[str, list[str]] = {}
+        self._details: list[list[Json]] = []
+        self._extra: Any = None
+        self._usage: object = None
+        self._reason: str | None = None
+        self._refused = False
+
+    def whole(self, body: Json) -> None:
+        choice = self._choice(body)
+        if choice is None:
+            raise ModelError("invalid_response", "the reply has no choices")
+        message = choice["message"]
+        self._text.append(_text(message.get("content")))
+        calls = message.get("tool_calls") or ()
+        self._take(message, [{**call, "index": index} for index, call in enumerate(calls)])
+        self.ended = True
+
+    def event(self, event: Json) -> bool:
+        choice = self._choice(event)
+        if choice is None:
+            return bool(event.get("usage"))
+        delta = choice.get("delta") or {}
+        if text := _text(delta.get("content")):
+            self._text.append(text)
+            self.token(text)
+        if len(delta) > ("content" in delta) and self._take(delta, delta.get("tool_calls") or ()):
+            self.token()
+        return True
+
+    def reply(self) -> Reply:
+        if not (self.ended or self._reason):
+            raise codec.cut_short()
+        usage = codec.openai_usage(self._usage)
+        if self._reason and self._reason.lower() in _GAVE_UP:
+            raise ModelError("server_error", f"the server gave up: {self._reason}", usage=usage)
+        fields: Json = {name: "".join(parts) for name, parts in self._reasoning.items()}
+        if self._details:
+            fields["reasoning_details"] = list(map(_join_detail, self._details))
+        if self._extra:
+            fields["extra_content"] = self._extra
+        extras = [call.extra for call in self._calls]
+        keep = {"fields": fields, "calls": extras} if fields or any(extras) else {}
+        calls = [ToolCall(call.id, call.name, "".join(call.arguments)) for call in self._calls]
+        reason = "content_filter" if self._refused else self._reason
+        return self.build("".join(self._text), calls, usage, reason, keep)
+
+    def _choice(self, body: Json) -> Json | None:
+        if not isinstance(body, dict) or body.get("error") or body.get("object") == "error":
+            raise errors.from_payload(body)
+        self._usage = body.get("usage") or self._usage
+        for choice in body.get("choices") or ():
+            if not choice.get("index"):
+                if choice.get("error"):
+                    raise errors.from_payload(choice)
+                self._reason = choice.get("finish_reason") or self._reason
+                self._usage = self._usage or choice.get("usage")
+                return choice  # type: ignore[no-any-return]
+        return None
+
+    def _take(self, message: Json, fragments: Any) -> bool:
+        """Take all but the text of a message or a delta. Return whether it had any tokens."""
+        for fragment in fragments:
+            self._take_call(fragment)
+        for name in _REASONING:
+            if isinstance(message.get(name), str):
+                self._reasoning.setdefault(name, []).append(message[name])
+        for detail in message.get("reasoning_details") or ():
+            if self._details and _continues(self._details[-1][-1], detail):
+                self._details[-1].append(detail)
+            else:
+                self._details.append([detail])
+        self._extra = message.get("extra_content") or self._extra
+        if message.get("refusal"):
+            self._refused = True
+            self._text.append(message["refusal"])
+        return bool(fragments or any(map(message.get, _REASONING)))
+
+    def _take_call(self, fragment: Json) -> None:
+        function = fragment.get("function") or {}
+        id, name = str(fragment.get("id") or ""), str(function.get("name") or "")
+        arguments = codec.as_text(function.get("arguments"))
+        index = fragment.get("index")
+        call = self._by_index.get(index)
+        if index is None and id:
+            call = self._by_id.get(id, call)
+        if call is None or call.is_followed_by(id, name, arguments):
+            call = _Call(id)
+            self._calls.append(call)
+        self._by_index[index] = self._by_index[None] = call
+        call.id, call.name = call.id or id, call.name or name
+        self._by_id[call.id] = call
+        call.arguments.append(arguments)
+        call.extra = fragment.get("extra_content") or call.extra
+
+
+def _text(content: Any) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    return "".join(part["text"] for part in content if part["type"] == "text")
+
+
+def _continues(last: Json, detail: Json) -> bool:
+    """OpenRouter streams a reasoning block as fragments, of which the last has the signature."""
+    same = all(last.get(key) == detail.get(key) for key in ("type", "index"))
+    return same and "data" not in detail and not last.get("signature")
+
+
+def _join_detail(fragments: list[Json]) -> Json:
+    joined = {**fragments[0], **{k: v for part in fragments for k, v in part.items() if v}}
+    for key in ("text", "summary"):
+        if joined.get(key):
+            joined[key] = "".join(part.get(key) or "" for part in fragments)
+    return joined
+
+
+@dataclass(eq=False)
+class OpenAIChat(HttpModel):
+    """Any server with `/chat/completions`. With `stream_usage`, streams report usage."""
+
+    _: KW_ONLY
+    stream_usage: bool = True
+
+    vendor = "openai"
+    default_url = "https://api.openai.com/v1"
+    path = "/chat/completions"
+    reader = _ChatReader
+    cap_settings = ("max_tokens", "max_completion_tokens")
+
+    def encode(self, request: Request, wire: Wire) -> Json:
+        system, turns = codec.split_system(request.messages)
+        messages = [{"role": "system", "content": system}] if system else []
+        messages += [_encode(turn, wire.origin) for turn in turns]
+        if "free-form transcript" in wire.refused:
+            messages = list(_conform(messages))
+        body: Json = {"messages": messages}
+        if request.tools:
+            body["tools"] = [{"type": "function", "function": tool} for tool in request.tools]
+        if self.max_output_tokens is not None:
+            body[self._cap_name(wire)] = self.max_output_tokens
+        if wire.streamed and self.stream_usage and "stream_options" not in wire.refused:
+            body["stream_options"] = {"include_usage": True}
+        return body
+
+    def refused_field(self, complaint: str, body: Json) -> str | None:
+        if re.search(_STRICT_SERVER, complaint):
+            return "free-form transcript"
+        optional = ("stream_options", *self.cap_settings)
+        return next((name for name in optional if name in body and name in complaint), None)
+
+    def _cap_name(self, wire: Wire) -> str:
+        # OpenAI refuses the old name aloud, but others ignore the new one in silence.
+        old, new = self.cap_settings
+        modern = new in self.settings or wire.host.endswith((".openai.com", ".azure.com"))
+        preferred, other = (new, old) if modern else (old, new)
+        return other if preferred in wire.refused else preferred
+
+
+class Ollama(OpenAIChat):
+    """A model on the Ollama server at `OLLAMA_HOST`, or on this machine's."""
+
+    vendor = "ollama"
+
+    def locate(self) -> tuple[str, str]:
+        if self.base_url is not None:
+            return super().locate()
+        host = os.environ.get("OLLAMA_HOST", "").strip().rstrip("/") or "127.0.0.1"
+        if "://" not in host:
+            has_port = host.rpartition(":")[2].isdigit()
+            host = f"http://{host}" if has_port else f"http://{host}:11434"
+        return f"{host.removesuffix('/v1')}/v1", self.given_key() or ""
+
+
+def _encode(message: Message, origin: str) -> Json:
+    if message.role == "tool":
+        return {"role": "tool", "tool_call_id": message.tool_call_id, "content": message.content}
+    encoded: Json = {"role": message.role, "content": message.content}
+    if message.tool_calls:
+        encoded["content"] = message.content or None
+        encoded["tool_calls"] = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": codec.sendable_arguments(call)},
+            }
+            for call in message.tool_calls
+        ]
+    if message.provider_data and (kept := codec.kept(message, origin)):
+        encoded.update(kept["fields"])
+        for call, extra in zip(encoded.get("tool_calls", ()), kept["calls"], strict=False):
+            if extra:
+                call["extra_content"] = extra
+    return encoded
+
+
+def _conform(messages: list[Json]) -> Iterator[Json]:
+    """Meet Mistral's rules, which a history from a failed run or another provider may break."""
+
+    def short(id: str) -> str:
+        return id if len(id) == 9 and id.isalnum() else sha256(id.encode()).hexdigest()[:9]
+
+    previous = None
+    for message in messages:
+        if message["role"] == "user" and previous == "tool":
+            yield {"role": "assistant", "content": "(interrupted)"}
+        previous = message["role"]
+        if previous == "tool":
+            message["tool_call_id"] = short(message["tool_call_id"])
+        for call in message.get("tool_calls", ()):
+            call["id"] = short(call["id"])
+        yield message

@@ -1,0 +1,111 @@
+"""What the wire formats have in common."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ... import _json
+from ...messages import Message, ToolCall
+from ...usage import NANO, Usage
+from ..http.reader import Json
+from ..protocol import ModelError
+
+_STANDARD_COUNTS = {
+    "prompt_tokens",
+    "completion_tokens",
+    "input_tokens",
+    "output_tokens",
+    "total_tokens",
+}
+_DETAIL_NAMES = {
+    "input_tokens_details": "prompt_tokens_details",
+    "output_tokens_details": "completion_tokens_details",
+}
+
+
+def cut_short() -> ModelError:
+    return ModelError("connection", "the stream ended before the reply did")
+
+
+def kept(message: Message, origin: str) -> Json:
+    """Return what a reader kept with this message, if it was read from `origin`."""
+    data = message.provider_data
+    return data if isinstance(data, dict) and data.get("origin") == origin else {}
+
+
+def split_system(messages: Iterable[Message]) -> tuple[str, list[Message]]:
+    """Fit the strictest templates: one system text, no empty turn, no two user turns in a row."""
+    system: list[str] = []
+    turns: list[Message] = []
+    for message in messages:
+        if message.role == "system":
+            system.append(message.content)
+        elif message.role == "user" and turns and turns[-1].role == "user":
+            turns[-1] = Message("user", f"{turns[-1].content}\n\n{message.content}")
+        elif message.role != "assistant" or message.tool_calls or message.content.strip():
+            turns.append(message)
+    return "\n\n".join(system), turns
+
+
+def parse_object(arguments: object) -> Json | None:
+    try:
+        parsed = _json.loads(arguments) if isinstance(arguments, str) else arguments
+    except ValueError:
+        return None
+    return parsed if isinstance(parsed, dict) else None
+
+
+def sendable_arguments(call: ToolCall) -> str:
+    """Return the text of a JSON object. Servers refuse a history that has a broken call in it."""
+    return "{}" if parse_object(call.arguments) is None else as_text(call.arguments)
+
+
+def as_text(arguments: object) -> str:
+    if arguments is None or isinstance(arguments, str):
+        return arguments or ""
+    return _json.dumps(arguments).decode()
+
+
+def count(fields: object, *names: str) -> int | None:
+    """Return the first of the named fields that is a sane count."""
+    if isinstance(fields, dict):
+        for name in names:
+            value: Any = fields.get(name)
+            if type(value) in (int, float) and 0 <= value < 2**53:
+                return int(value)
+    return None
+
+
+def details(usage: Mapping[str, Any]) -> Json | None:
+    others = {_DETAIL_NAMES.get(k, k): v for k, v in usage.items() if k not in _STANDARD_COUNTS}
+    return others or None
+
+
+def openai_usage(usage: object) -> Usage | None:
+    """Read the usage of Chat Completions or Responses, with their imitators' variations."""
+    prompt = count(usage, "prompt_tokens", "input_tokens")
+    output = count(usage, "completion_tokens", "output_tokens")
+    if not isinstance(usage, dict) or not (prompt or output):
+        return None  # No prompt is empty, so zeros come from a server that doesn't count.
+    given = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+    made = usage.get("completion_tokens_details") or usage.get("output_tokens_details")
+    reasoning = count(made, "reasoning_tokens")
+    if (
+        prompt
+        and output is not None
+        and (hidden := (count(usage, "total_tokens") or 0) - prompt - output) > 0
+    ):
+        # Gemini and xAI leave reasoning out of the output, and bill it as output all the same.
+        output, reasoning = output + hidden, reasoning or hidden
+    cached = count(given, "cached_tokens")
+    cost: Any = usage.get("cost")
+    return Usage(
+        prompt,
+        output,
+        count(usage, "prompt_cache_hit_tokens", "cached_tokens") if cached is None else cached,
+        count(given, "cache_write_tokens", "cache_creation_tokens"),
+        reasoning,
+        count(given, "audio_tokens"),
+        count(made, "audio_tokens"),
+        round(cost * NANO) if type(cost) in (int, float) and 0 <= cost < NANO else None,
+        details(usage),
+    )

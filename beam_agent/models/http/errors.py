@@ -1,0 +1,90 @@
+"""Classifying what a server says when it fails."""
+
+import math
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from ... import _json
+from ..protocol import ModelError
+
+# By wording first: one status covers faults that call for opposite reactions.
+_BY_WORDING = {
+    "quota_exhausted": r"insufficient.(quota|balance|credits)|credit balance"
+    r"|billing_(error|hard|not)|exceeded_current_quota",
+    "context_overflow": r"context.(length|size|window|limit)|(prompt|input) is too long"
+    r"|input token.*exceed|maximum (prompt|model) length|request_too_large"
+    r"|reduce the length of the messages|exceeded model token limit",
+    "content_filter": r"content_filter|content_policy_violation",
+}
+_BY_STATUS = {
+    401: "authentication",
+    402: "quota_exhausted",
+    403: "authentication",
+    408: "timeout",
+    409: "server_error",
+    413: "context_overflow",
+    429: "rate_limited",
+    501: "invalid_request",
+}
+_STATUS_OF_CODE = {
+    r"rate_limit|resource_exhausted|too_many_requests": 429,
+    r"authentication|invalid_api_key|permission": 401,
+    r"invalid_|not_found|bad_?request": 400,
+}
+
+
+def from_response(status: int, headers: Mapping[str, str], body: bytes) -> ModelError:
+    if 300 <= status < 400:
+        return ModelError(
+            "invalid_request", f"HTTP {status}: redirects aren't followed; fix the URL"
+        )
+    payload: Any = re.sub(r"<[^<>]*>", " ", body.decode(errors="replace"))
+    with suppress(ValueError):
+        payload = _json.loads(body)
+    error = from_payload(payload, status)
+    error.retry_after = _retry_after(headers)
+    return error
+
+
+def from_payload(payload: Any, status: int | None = None) -> ModelError:
+    """Classify an error object. Without a `status`, it came inside a 200 and its code decides."""
+    if isinstance(payload, list) and payload:
+        payload = payload[0]
+    if isinstance(payload, dict):
+        payload = payload.get("error") or payload
+    fields = payload if isinstance(payload, dict) else {"message": payload}
+    codes = " ".join(
+        str(fields[key]) for key in ("code", "type", "status", "param") if fields.get(key)
+    )
+    message = str(fields.get("message") or fields.get("detail") or payload)
+    if isinstance(relayed := fields.get("metadata"), dict) and relayed.get("raw"):
+        message += f": {relayed['raw']}"  # OpenRouter's own message says only that there was one.
+    prefix = "the server reported" if status is None else f"HTTP {status}"
+    status = status or _inner_status(fields.get("code"), codes.lower())
+    wording = f"{codes} {message}"[:2000].lower()
+    kind = next((kind for kind, words in _BY_WORDING.items() if re.search(words, wording)), None)
+    if kind is None or (status == 429 and kind != "quota_exhausted"):
+        kind = _BY_STATUS.get(status, "server_error" if status >= 500 else "invalid_request")
+    return ModelError(kind, f"{prefix}: {message}" + (f" ({codes})" if codes else ""))
+
+
+def _inner_status(code: object, codes: str) -> int:
+    if re.fullmatch(r"[45][0-9][0-9]", str(code)):
+        return int(str(code))
+    return next(
+        (status for words, status in _STATUS_OF_CODE.items() if re.search(words, codes)), 500
+    )
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+        with suppress(KeyError, ValueError):
+            seconds = float(headers[name]) * unit
+            return seconds if 0 <= seconds < math.inf else None
+    with suppress(KeyError, ValueError, OverflowError):
+        return max(0.0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
+    return None

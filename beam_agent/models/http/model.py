@@ -1,0 +1,172 @@
+"""A model behind HTTP. A subclass adds one wire format."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, ClassVar
+
+from yarl import URL
+
+from ... import _json
+from ..._checks import check_count, check_label, check_number
+from ..prices import Listing, Prices
+from ..protocol import ModelError, Reply, Request
+from . import endpoints, transport
+from .reader import Json, Reader
+
+_RESERVED = ("model", "messages", "input", "tools", "stream", "system", "instructions")
+
+
+@dataclass(eq=False)
+class HttpModel(ABC):
+    """Without a `base_url`, the URL and the key come from the environment when a run starts.
+
+    `api_key` may be a function, which is called then too. With `stream=None`, a reply is streamed
+    only if someone is listening. `settings` go into each request's body as they are.
+    """
+
+    model: str
+    _: KW_ONLY
+    base_url: str | None = field(default=None, repr=False)
+    api_key: str | Callable[[], str] | None = field(default=None, repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    stream: bool | None = None
+    max_output_tokens: int | None = None
+    idle_timeout_s: float = 120.0
+    reply_timeout_s: float = 180.0
+    prices: Prices | None = None
+    provider: str = ""
+
+    vendor: ClassVar[str]
+    default_url: ClassVar[str]
+    path: ClassVar[str]
+    reader: ClassVar[type[Reader]]
+    cap_settings: ClassVar[tuple[str, ...]]
+
+    def __post_init__(self) -> None:
+        self.model = check_label("model", self.model)
+        self.provider = check_label("provider", self.provider or self.vendor)
+        check_number("idle_timeout_s", self.idle_timeout_s)
+        check_number("reply_timeout_s", self.reply_timeout_s)
+        if self.base_url is not None:
+            endpoints.parse_url(self.base_url, "base_url")
+        if not isinstance(self.prices, Prices | None):
+            raise TypeError("prices must be a Prices, such as Prices(input=0.25, output=2.0)")
+        self.settings, self.headers = self.settings or {}, dict(self.headers or {})
+        if reserved := [name for name in _RESERVED if name in self.settings]:
+            raise ValueError(f"settings can't have {reserved[0]!r}, which each request sets")
+        self.settings = _json.loads(_json.dumps(dict(self.settings)))
+        for name in self.cap_settings:
+            self.max_output_tokens = self.settings.get(name, self.max_output_tokens)
+        if self.max_output_tokens is not None:
+            check_count("max_output_tokens", self.max_output_tokens, minimum=1)
+        self._bound: tuple[object, _Bound] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.model
+
+    async def chat(self, request: Request) -> Reply:
+        return await self.for_run().chat(request)
+
+    def for_run(self) -> "_Bound":
+        base_url, key = self.locate()
+        proxies = endpoints.proxy_settings("https" if base_url[:6].lower() == "https:" else "http")
+        circumstances, bound = (base_url, key, proxies), self._bound
+        if bound is None or bound[0] != circumstances:
+            bound = self._bound = circumstances, self._bind(base_url, key, proxies)
+        return bound[1]
+
+    def locate(self) -> tuple[str, str]:
+        """Return the base URL and the key. The environment's key goes to no URL given in code."""
+        key = self.given_key()
+        if self.base_url is not None:
+            return self.base_url.strip(), (key or "").strip()
+        prefix = self.vendor.upper()
+        base_url = os.environ.get(f"{prefix}_BASE_URL", "").strip()
+        key = (os.environ.get(f"{prefix}_API_KEY", "") if key is None else key).strip()
+        if not (base_url or key or self.headers):
+            raise LookupError(f"{self.model} needs an API key: set {prefix}_API_KEY")
+        return base_url or self.default_url, key
+
+    def given_key(self) -> str | None:
+        return self.api_key() if callable(self.api_key) else self.api_key
+
+    def authorize(self, key: str) -> dict[str, str]:
+        return {"Authorization": f"Bearer {key}"} if key else {}
+
+    def full_path(self, base: URL) -> str:
+        return self.path
+
+    @abstractmethod
+    def encode(self, request: Request, wire: "Wire") -> Json:
+        """Return the request's body, less the model, the settings and the stream flag."""
+
+    def refused_field(self, complaint: str, body: Json) -> str | None:
+        """Name what the server objects to in `body`, if `encode` can do without it."""
+        return None
+
+    def _bind(self, base_url: str, key: str, proxies: tuple[str, str]) -> "_Bound":
+        base = endpoints.parse_url(base_url, f"{self.vendor.upper()}_BASE_URL")
+        given = {name.lower() for name in self.headers}
+        ours = {name: v for name, v in self.authorize(key).items() if name.lower() not in given}
+        endpoint = endpoints.build(base, self.full_path(base), {**ours, **self.headers}, proxies)
+        return _Bound(self, endpoint)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_bound": None}  # It may hold the environment's key.
+
+
+@dataclass(frozen=True, slots=True)
+class Wire:
+    """What a codec knows of the server. `refused` grows as the server objects to fields."""
+
+    host: str
+    origin: str
+    streamed: bool
+    refused: set[str]
+
+
+class _Bound:
+    """A model with its endpoint settled."""
+
+    def __init__(self, model: HttpModel, endpoint: transport.Endpoint) -> None:
+        url = endpoint.url
+        self.name = model.name
+        self.max_output_tokens = model.max_output_tokens
+        self.prices: Prices | Listing | None = model.prices
+        if model.prices is None and model.vendor != "ollama":
+            self.prices = Listing(model.name, f"{url.origin()}{url.path}", model.vendor)
+        self._model = model
+        self._endpoint = endpoint
+        self._settings = {k: v for k, v in model.settings.items() if k not in model.cap_settings}
+        origin = f"{url.host}:{url.port}{url.path} {model.name}"
+        whole = Wire(url.host or "", origin, False, set())
+        self._wires = whole, replace(whole, streamed=True)
+
+    async def chat(self, request: Request) -> Reply:
+        model = self._model
+        streamed = request.on_delta is not None if model.stream is None else bool(model.stream)
+        wire = self._wires[streamed]
+        refused: set[str] = set()
+        while True:
+            body = {"model": self.name, **model.encode(request, wire), **self._settings}
+            if streamed:
+                body["stream"] = True
+            reader = model.reader(wire.origin, streamed, self.max_output_tokens, request.on_delta)
+            silence_s = model.idle_timeout_s if streamed else model.reply_timeout_s
+            try:
+                reply = await transport.post(self._endpoint, _json.dumps(body), reader, silence_s)
+            except ModelError as error:
+                objection = error.kind == "invalid_request" and error.usage is None
+                name = objection and model.refused_field(error.message.lower(), body)
+                if not name or name in refused:
+                    raise
+                refused.add(name)
+                wire = replace(wire, refused=wire.refused | refused)
+                continue
+            if refused:  # Only now is it known that those fields were the trouble.
+                self._wires[0].refused.update(refused)
+            return reply

@@ -1,0 +1,62 @@
+"""What a wire format provides to turn a response into a reply."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from ...messages import ToolCall
+from ...usage import Usage
+from ..protocol import Reply
+
+Json = dict[str, Any]
+
+
+class Reader(ABC):
+    """Builds one reply from a whole JSON body, or from a stream's events.
+
+    `origin` names the format, server and model, which alone may get the reply's `provider_data`.
+    """
+
+    ended = False
+
+    def __init__(
+        self, origin: str, streamed: bool, cap: int | None, on_delta: Callable[[str], None] | None
+    ) -> None:
+        self.streamed = streamed
+        self.cap = cap
+        self.received_tokens = 0
+        self._origin = origin
+        self._on_delta = on_delta
+        self._started = monotonic()
+        self._first_token: float | None = None
+
+    @abstractmethod
+    def whole(self, body: Json) -> None:
+        """Take a reply that wasn't streamed."""
+
+    @abstractmethod
+    def event(self, event: Json) -> bool:
+        """Take one event, and set `ended` at the last. Return False for a mere keep-alive."""
+
+    @abstractmethod
+    def reply(self) -> Reply:
+        """Return what was read, or raise `cut_short()`."""
+
+    def spent(self) -> Usage:
+        """Return what is known of the usage of a reply that failed."""
+        return Usage()
+
+    def token(self, text: str = "") -> None:
+        """Note a streamed token of any kind, and pass it on if it is answer `text`."""
+        self.received_tokens += len(text) // 4 or 1
+        if self._first_token is None:
+            self._first_token = monotonic() - self._started
+        if text and self._on_delta:
+            self._on_delta(text)
+
+    def build(
+        self, text: str, calls: list[ToolCall], usage: Usage | None, reason: str | None, keep: Json
+    ) -> Reply:
+        data = {"origin": self._origin, **keep} if keep else None
+        return Reply(text, calls, usage, reason, data, self._first_token)

@@ -1,0 +1,122 @@
+"""One HTTP exchange with a model's server, whatever the wire format."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import aiohttp
+from yarl import URL
+
+from ... import _json
+from ..protocol import ModelError, Reply
+from . import errors, pools
+from .reader import Reader
+from .sse import EventParser
+
+MAX_BODY_BYTES = 64 * 2**20
+_MAX_ERROR_BYTES = 2**16
+_LINGER_SECONDS = 0.1
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
+
+
+class Endpoint(NamedTuple):
+    url: URL
+    headers: Mapping[str, str]
+    proxy: str | None
+    secrets: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return f"Endpoint({self.url.host})"
+
+
+async def post(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: float) -> Reply:
+    """Send a request and read the reply. Every fault is a `ModelError` with no credential in it."""
+    accepted = False
+    session = await pools.session()
+    try:
+        async with (
+            asyncio.timeout(idle_s) as idle,
+            session.post(
+                endpoint.url,
+                data=aiohttp.BytesPayload(body, content_type="application/json"),
+                headers=endpoint.headers,
+                proxy=endpoint.proxy,
+                allow_redirects=False,
+            ) as response,
+        ):
+            if response.status >= 300:
+                said = await _read(response, _MAX_ERROR_BYTES)
+                raise errors.from_response(response.status, response.headers, bytes(said))
+            accepted = True
+            kind = response.headers.get("Content-Type", "")
+            if "event-stream" in kind or (reader.streamed and "text/plain" in kind):
+                await _read_events(response, reader, idle, idle_s)
+            else:
+                whole = await _read(response, MAX_BODY_BYTES)
+                _check_size(len(whole))
+                reader.whole(_json.loads(whole))
+            return reader.reply()
+    except ModelError as caught:
+        error = caught
+    except aiohttp.ClientSSLError as caught:
+        error = ModelError("other", _name(caught))
+    except (aiohttp.ClientError, OSError) as caught:
+        error = ModelError("connection", _name(caught))
+        if type(caught) is TimeoutError:  # The server may be at work, and will bill for it.
+            error = ModelError("timeout", f"nothing came for {idle_s:g} s", usage=reader.spent())
+    except _MALFORMED as caught:
+        error = ModelError("invalid_response", f"the reply can't be read: {_name(caught)}")
+    message = error.message
+    for secret in endpoint.secrets:  # Before any cut, which could leave half of one behind.
+        message = message.replace(secret, "[redacted]")
+    usage = error.usage or (reader.spent() if accepted else None)
+    error = ModelError(error.kind, message[:2000], retry_after=error.retry_after, usage=usage)
+    error.received_tokens = reader.received_tokens
+    raise error
+
+
+def _name(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+async def _read(response: aiohttp.ClientResponse, limit: int) -> bytearray:
+    body = bytearray()
+    while len(body) <= limit and (chunk := await response.content.readany()):
+        body += chunk
+    return body
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise ModelError("invalid_response", f"the reply is over {MAX_BODY_BYTES >> 20} MiB")
+
+
+async def _read_events(
+    response: aiohttp.ClientResponse, reader: Reader, idle: asyncio.Timeout, idle_s: float
+) -> None:
+    parser, loop, size = EventParser(), asyncio.get_running_loop(), 0
+    while not reader.ended:
+        chunk = await response.content.readany()
+        _check_size(size := size + len(chunk))
+        progress = False
+        for data in parser.feed(chunk) if chunk else parser.finish():
+            if data == b"[DONE]" or reader.ended:
+                reader.ended = True
+            elif chunk or data.endswith(b"}"):
+                progress |= reader.event(_json.loads(data))
+        if not chunk:
+            return
+        # Moving a timer costs more than reading a delta, so it moves seldom, and a little too far.
+        if progress and (due := loop.time() + idle_s) > (idle.when() or 0):
+            idle.reschedule(due + idle_s / 50)
+    idle.reschedule(None)
+    await _linger(response)
+
+
+async def _linger(response: aiohttp.ClientResponse) -> None:
+    """Wait briefly for the body's end, without which the connection can't go back to the pool."""
+    if not response.content.at_eof():
+        with suppress(TimeoutError, aiohttp.ClientError):
+            async with asyncio.timeout(_LINGER_SECONDS):
+                await _read(response, _MAX_ERROR_BYTES)

@@ -1,0 +1,174 @@
+"""Alerts on any event, decided in the process and delivered off the emitter's path."""
+
+import asyncio
+import inspect
+import sys
+import threading
+from collections.abc import Awaitable, Iterable
+from functools import partial
+from time import monotonic
+
+import structlog
+
+from beam_agent import events, telemetry
+from beam_agent.telemetry import takes
+
+from ..toolkit import (
+    OVERFLOW,
+    FaultLog,
+    Fields,
+    Ticker,
+    Worker,
+    at_exit,
+    close_together,
+    compile_keep,
+    is_async,
+    label,
+    not_at_exit,
+    run_sync,
+)
+from ._rules import Alert, Rule, Window
+from ._sinks import Sink, log, webhook
+
+__all__ = ["DEFAULT_RULES", "Alert", "Rule", "Sink", "attach", "attach_defaults", "log", "webhook"]
+
+DEFAULT_RULES = (
+    Rule("guardrail rejections", events.GUARDRAIL_REJECTED.name, group_by=["agent", "guardrail"]),
+    Rule(
+        "failed runs",
+        events.RUN.stop.name,
+        keep={"outcome": "error"},
+        group_by=["agent", "error_type"],
+    ),
+    Rule("detached handlers", telemetry.HANDLER_FAILURE, group_by=["handler_id"]),
+)
+
+_MAX_GROUPS = 1000
+_MAX_WAITING = 1000
+_RETRY_DELAYS_S = (0.2, 1.0, 5.0, 15.0)
+_ASYNC_SINK_SECONDS = 30.0
+
+
+def attach(
+    rules: Iterable[Rule] = DEFAULT_RULES, sink: Sink | Iterable[Sink] | None = None
+) -> telemetry.Attachment:
+    """Watch for `rules`, and send their alerts to `sink`, to each of several, or to the log."""
+    rules = list(rules) if isinstance(rules, Iterable) else []
+    if not rules or not all(isinstance(rule, Rule) for rule in rules):
+        raise TypeError("rules must be a list of one or more Rule")
+    sinks = list(sink) if isinstance(sink, Iterable) else [log() if sink is None else sink]
+    if any(maker in sinks for maker in (log, webhook)):
+        raise TypeError("alerts.log and alerts.webhook make sinks: call them, as in alerts.log()")
+    if not sinks or not all(callable(each) and takes(each, 1) for each in sinks):
+        raise TypeError("a sink is a function of an alert; for a URL, use alerts.webhook(url)")
+    alerter = _Alerter(rules, sinks)
+    return telemetry.attach_many(
+        f"beam_agent.alerts-{telemetry.unique_id()}",
+        [pattern for rule in rules for pattern in rule.patterns],
+        alerter.observe,
+        on_detach=alerter.close,
+    )
+
+
+def attach_defaults(url: str | None = None) -> telemetry.Attachment:
+    """Send the default rules' alerts to a webhook, or else to standard error."""
+    if url is not None:
+        return attach(sink=webhook(url))
+    return attach(sink=log(structlog.wrap_logger(structlog.WriteLogger(sys.stderr))))
+
+
+class _Watch:
+    """A rule, and the windows of its groups."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+        self.patterns = rule.patterns
+        self.keep = compile_keep(rule.keep)
+        self.faults = FaultLog(f"The alert rule {rule.name!r}")
+        self.windows: dict[tuple[str, ...], Window] = {}
+
+    def window(self, group: tuple[str, ...]) -> Window:
+        if group not in self.windows and len(self.windows) >= _MAX_GROUPS:
+            group = (OVERFLOW,) * len(group)
+        if group not in self.windows:
+            self.windows[group] = Window(
+                self.rule, dict(zip(self.rule.group_by, group, strict=True))
+            )
+        return self.windows[group]
+
+
+class _Alerter:
+    def __init__(self, rules: list[Rule], sinks: list[Sink]) -> None:
+        self._rules = rules
+        self._reset()
+        if any(map(is_async, sinks)):  # Start their loop now, as an exiting interpreter can't.
+            run_sync(partial(asyncio.sleep, 0))
+        self._workers = [
+            Worker[Alert](
+                "alerts",
+                partial(_deliver, sink),
+                capacity=_MAX_WAITING,
+                batch_size=1,
+                retry_delays_s=_RETRY_DELAYS_S,
+            )
+            for sink in sinks
+        ]
+        shortest = min(min(rule.window_s, rule.cooldown_s or rule.window_s) for rule in rules)
+        period_s = min(1.0, max(0.01, shortest / 10))
+        self._ticker = Ticker("alerts", period_s, self._review, self._reset)
+        at_exit(self._report_suppressed)  # The workers' own hook is older, so runs later.
+
+    def observe(self, event: str, measurements: Fields, metadata: Fields) -> None:
+        for watch in self._watches:
+            if not any(telemetry.matches(pattern, event) for pattern in watch.patterns):
+                continue
+            try:
+                kept = watch.keep is None or bool(watch.keep(metadata, measurements))
+                if kept or watch.rule.share is not None:
+                    group = tuple(label(metadata.get(field)) for field in watch.rule.group_by)
+                    with self._lock:
+                        self._send(watch.window(group).add(monotonic(), kept))
+            except Exception as error:
+                watch.faults.report(error)
+
+    def close(self) -> None:
+        not_at_exit(self._report_suppressed)
+        self._ticker.stop()
+        self._report_suppressed()
+        close_together(self._workers)
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()
+        self._watches = [_Watch(rule) for rule in self._rules]
+
+    def _review(self) -> None:
+        for watch in self._watches:
+            with self._lock:
+                now = monotonic()
+                for group, window in list(watch.windows.items()):
+                    self._send(window.review(now))
+                    if window.idle(now):
+                        del watch.windows[group]
+
+    def _report_suppressed(self) -> None:
+        with self._lock:
+            for watch in self._watches:
+                for window in watch.windows.values():
+                    self._send(window.last_word())
+
+    def _send(self, alert: Alert | None) -> None:
+        if alert is not None:
+            for worker in self._workers:
+                worker.put(alert)
+
+
+def _deliver(sink: Sink, batch: list[Alert]) -> None:
+    result = sink(batch[0])
+    if inspect.isawaitable(result):
+        # Not on the application's loop, which may be the very one that is waiting in `detach`.
+        run_sync(partial(_in_time, result))
+
+
+async def _in_time(delivery: Awaitable[object]) -> None:
+    async with asyncio.timeout(_ASYNC_SINK_SECONDS):
+        await delivery

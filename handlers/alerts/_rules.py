@@ -1,0 +1,153 @@
+"""When a rule fires, is suppressed and clears. No clock and no I/O: the caller gives the time."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+from beam_agent import telemetry
+
+from ..toolkit import (
+    Keep,
+    check_count,
+    check_fields,
+    check_label,
+    check_number,
+    compile_keep,
+    one_line,
+)
+
+Status = Literal["firing", "resolved", "suppressed"]
+_SLICES = 100
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Fires when `threshold` of the events in the last `window_s` pass `keep`.
+
+    With `share`, they must also be more than that fraction of at least `min_events` events.
+    Each combination of the `group_by` fields has a window and a cooldown of its own.
+    """
+
+    name: str
+    event: str | Sequence[str]
+    _: KW_ONLY
+    threshold: int = 1
+    window_s: float = 60
+    cooldown_s: float = 300
+    group_by: Iterable[str] = ()
+    keep: Keep = None
+    share: float | None = None
+    min_events: int = 20
+
+    def __post_init__(self) -> None:
+        check_label("name", self.name)
+        if not self.patterns:
+            raise ValueError("a rule needs at least one event")
+        object.__setattr__(self, "group_by", check_fields("group_by", self.group_by))
+        check_count("threshold", self.threshold, 1)
+        check_count("min_events", self.min_events, 1)
+        check_number("window_s", self.window_s, 0.001)
+        check_number("cooldown_s", self.cooldown_s)
+        compile_keep(self.keep)
+        if self.share is not None:
+            check_number("share", self.share)
+            if self.share >= 1:
+                raise ValueError(f"share is a fraction below 1, such as 0.05, not {self.share}")
+            if self.keep is None:
+                raise ValueError("a share needs keep=, to say which of the events count")
+
+    @property
+    def patterns(self) -> list[str]:
+        events = self.event if isinstance(self.event, list | tuple) else [self.event]
+        return [telemetry.check_pattern(event) for event in events]
+
+
+@dataclass(frozen=True, slots=True)
+class Alert:
+    """What a sink gets. `count` of the `total` events in the window passed the rule's filter.
+
+    `suppressed` is how many times the rule tripped unreported since the last notice. The status
+    `suppressed` is only for handing over that count when the handler leaves.
+    """
+
+    rule: str
+    status: Status
+    group: Mapping[str, str]
+    count: int
+    total: int
+    window_s: float
+    suppressed: int = 0
+
+    def __str__(self) -> str:
+        group = ", ".join(f"{field}={value}" for field, value in self.group.items())
+        amount = self.count if self.count == self.total else f"{self.count} of {self.total}"
+        subject = f"{self.rule} ({group})" if group else self.rule
+        more = f"; {self.suppressed} suppressed" if self.suppressed else ""
+        return one_line(f"[{self.status}] {subject}: {amount} in {self.window_s:g} s{more}", 2000)
+
+
+@dataclass(slots=True)
+class _Slice:
+    began: float
+    count: int = 0
+    total: int = 0
+
+
+class Window:
+    """One group's recent events, in slices, so that its size doesn't depend on their rate."""
+
+    def __init__(self, rule: Rule, group: Mapping[str, str]) -> None:
+        self._rule = rule
+        self._group = group
+        self._slices: deque[_Slice] = deque()
+        self._count = self._total = self._suppressed = 0
+        self._firing = False
+        self._quiet_until = -math.inf
+
+    def add(self, now: float, kept: bool) -> Alert | None:
+        if not self._slices or now - self._slices[-1].began > self._rule.window_s / _SLICES:
+            self._slices.append(_Slice(now))
+        self._slices[-1].count += kept
+        self._slices[-1].total += 1
+        self._count += kept
+        self._total += 1
+        return self.review(now, kept)
+
+    def review(self, now: float, just_kept: bool = False) -> Alert | None:
+        """Return the notice that is due, if any."""
+        while self._slices and now - self._slices[0].began > self._rule.window_s:
+            expired = self._slices.popleft()
+            self._count -= expired.count
+            self._total -= expired.total
+        cooled = now >= self._quiet_until
+        if not self._breached():
+            if self._firing or (cooled and self._suppressed):
+                self._firing = False
+                return self._notice("resolved")
+        elif not cooled:
+            self._suppressed += just_kept
+        elif just_kept or self._suppressed or not self._firing:
+            self._firing, self._quiet_until = True, now + self._rule.cooldown_s
+            return self._notice("firing")
+        return None
+
+    def last_word(self) -> Alert | None:
+        return self._notice("suppressed") if self._suppressed else None
+
+    def idle(self, now: float) -> bool:
+        return not (self._slices or self._firing or self._suppressed) and now >= self._quiet_until
+
+    def _breached(self) -> bool:
+        rule = self._rule
+        if self._count < rule.threshold:
+            return False
+        if rule.share is None:
+            return True
+        return self._total >= rule.min_events and self._count / self._total > rule.share
+
+    def _notice(self, status: Status) -> Alert:
+        rule, suppressed, self._suppressed = self._rule, self._suppressed, 0
+        group = dict(self._group)
+        return Alert(rule.name, status, group, self._count, self._total, rule.window_s, suppressed)

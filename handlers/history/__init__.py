@@ -1,0 +1,126 @@
+"""Records the runtime's events in a store, for `beam-agent dashboard` and `beam-agent stats`."""
+
+import os
+from contextlib import suppress
+from functools import partial
+from time import time_ns
+from typing import Any, Self
+
+from beam_agent import events, telemetry
+from beam_agent.storage import Store, StoreError, StoreLike, history
+
+from ..toolkit import FLUSH_SECONDS, Ticker, Worker, check_count, check_number
+from ._rows import RECORDED, Seen, note, to_rows
+
+_TOTALS = {events.USAGE_RECORDED.name, events.STAGE_USAGE.name}
+_TOTALLED = {event.name for span in (events.RUN, events.STAGE) for event in span[1:]}
+_BEGINNINGS = {span.start.name for span in (events.RUN, events.PIPELINE)}
+_ENDINGS = {event.name for span in (events.RUN, events.PIPELINE) for event in span[1:]}
+
+
+def attach(
+    store: StoreLike = "history.db",
+    *,
+    keep_days: float = 14,
+    keep_runs: int = 100_000,
+    buffer: int = 50_000,
+) -> "Recorder":
+    """Record runs in `store`, in batches from a thread. Raise `StoreError` if it can't be opened.
+
+    What is older than `keep_days`, or than the newest `keep_runs`, is deleted. At most `buffer`
+    events wait to be written, and any more are dropped.
+    """
+    check_number("keep_days", keep_days)
+    check_count("keep_runs", keep_runs, minimum=1)
+    check_count("buffer", buffer, minimum=1)
+    return Recorder(Store(store), keep_days, keep_runs, buffer)
+
+
+class Recorder:
+    """The history handler's attachment."""
+
+    def __init__(self, store: Store, keep_days: float, keep_runs: int, buffer: int) -> None:
+        self._store = store
+        self._keep_us = round(keep_days * 86_400e6)
+        self._keep_runs = keep_runs
+        self._start_afresh()
+        self._prune()
+        # A batch outlives a restart of the database, while the buffer takes what follows it.
+        self._worker: Worker[Seen] = Worker(
+            "history",
+            self._write,
+            capacity=buffer,
+            batch_size=2000,
+            linger_s=0.2,
+            retry_delays_s=(0.1, 0.5, 2, 5, 10, 15),
+        )
+        self._ticker = Ticker("history", history.HEARTBEAT_SECONDS, self._tend, self._start_afresh)
+        self.id = f"beam_agent.history-{telemetry.unique_id()}"
+        self._attachment = telemetry.attach_many(
+            self.id, [*RECORDED, *_TOTALS], self._observe, on_detach=self._close
+        )
+
+    @property
+    def dropped(self) -> int:
+        """Count the events that found the buffer full, or the store out of reach for too long."""
+        return self._worker.dropped
+
+    def flush(self, timeout_s: float = FLUSH_SECONDS) -> bool:
+        """Wait until the events so far are written or dropped. Return False on timeout."""
+        return self._worker.flush(timeout_s)
+
+    def detach(self) -> bool:
+        """Flush and stop. Return False if it had already gone."""
+        return self._attachment.detach()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.detach()
+
+    def _start_afresh(self) -> None:
+        self._in_flight: set[Any] = set()
+        self._totals: dict[tuple[Any, Any], dict[str, Any]] = {}
+        self._drops_noted = 0
+        self._written = False
+
+    def _observe(self, event: str, numbers: dict[str, Any], labels: dict[str, Any]) -> None:
+        if event in _TOTALS:  # The terminal event comes next, and carries them.
+            self._totals[labels.get("run_id"), labels.get("stage")] = numbers
+            return
+        if event in _TOTALLED:
+            numbers = self._totals.pop((labels.get("run_id"), labels.get("stage")), {}) | numbers
+            numbers.pop("system_time", None)
+        if event in _BEGINNINGS:
+            self._in_flight.add(labels.get("run_id"))
+        elif event in _ENDINGS:
+            self._in_flight.discard(labels.get("run_id"))
+        self._worker.put((event, numbers, labels, time_ns()))
+
+    def _write(self, batch: list[Seen]) -> None:
+        rows, dropped = to_rows(batch), self.dropped
+        if dropped > self._drops_noted:  # In the store too, where the reader will see it.
+            id = f"{self.id}-{os.getpid()}-{self._drops_noted}"
+            rows.append(note("drop", "", id, time_ns(), count=dropped - self._drops_noted))
+        self._store.write_sync(partial(history.save, rows), durable=False)
+        self._drops_noted, self._written = dropped, True
+
+    def _tend(self) -> None:
+        if in_flight := list(self._in_flight):
+            self._store.write_sync(partial(history.vouch_for, in_flight), durable=False)
+        if self._written:
+            self._written = False
+            self._prune()
+
+    def _prune(self) -> None:
+        surplus = self._store.read_sync(partial(history.start_of_newest, self._keep_runs))
+        before_us = max(surplus, time_ns() // 1000 - self._keep_us)
+        while self._store.write_sync(partial(history.forget_some, before_us), durable=False):
+            pass
+
+    def _close(self) -> None:
+        self._ticker.stop()
+        if self._worker.close() and not self.dropped:
+            with suppress(StoreError):  # The next attach prunes too.
+                self._prune()

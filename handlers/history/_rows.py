@@ -1,0 +1,144 @@
+"""Events as rows of the run history."""
+
+import functools
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from beam_agent import events, telemetry
+
+from ..toolkit import one_line
+
+Row = dict[str, Any]
+Seen = tuple[str, dict[str, Any], dict[str, Any], int]
+"""An event, and the wall clock's nanoseconds when it was seen."""
+
+UNNAMED = "(unnamed)"
+_LARGEST = 10**13  # So that no server's absurd count overflows a column or a sum.
+
+_SPANS = {
+    "run": events.RUN,
+    "pipeline": events.PIPELINE,
+    "stage": events.STAGE,
+    "model": events.MODEL,
+    "tool": events.TOOL,
+    "verification": events.VERIFICATION,
+}
+_POINTS = {
+    events.CONTEXT_COMPRESSED: "compression",
+    events.COMPRESSION_FAILED: "compression",
+    events.GUARDRAIL_REJECTED: "rejection",
+    events.RETRIED: "policy",
+    events.THROTTLED: "policy",
+    events.CIRCUIT_CHANGED: "policy",
+    events.FELL_BACK: "policy",
+    events.STAGE_SKIPPED: "skip",
+}
+_NAMED_BY = {
+    "stage": "stage",
+    "skip": "stage",
+    "model": "model",
+    "tool": "tool",
+    "rejection": "guardrail",
+}
+_IN_COLUMNS = {
+    *("run_id", "parent_run_id", "telemetry_span_context", "agent", "pipeline", "outcome", "kind"),
+    *("error_type", "system_time", "monotonic_time", "count", "duration", "execution_status"),
+    *("input_tokens", "output_tokens", "cost_nano_usd", "stage", "tool", "guardrail"),
+}
+_TOTALS = ("cached_tokens", "reasoning_tokens", "model_time", "tool_time")
+
+
+def _plan(event: events.Declaration, kind: str) -> tuple[str, str, tuple[str, ...]]:
+    """Return the event's kind, its last word, and the declared fields that go in `details`."""
+    fields = dict.fromkeys((*event.metadata, *event.measurements, *_TOTALS))
+    details = (name for name in fields if name not in _IN_COLUMNS and name != kind)
+    return kind, event.name.rpartition(".")[2], tuple(details)
+
+
+_PLANS = {event.name: _plan(event, kind) for kind, span in _SPANS.items() for event in span}
+_PLANS |= {event.name: _plan(event, kind) for event, kind in _POINTS.items()}
+RECORDED = (*_PLANS, telemetry.HANDLER_FAILURE)
+_compact = json.JSONEncoder(separators=(",", ":"), default=str).encode
+
+
+def to_rows(batch: Iterable[Seen]) -> list[Row]:
+    """A span that begins and ends within the batch is one row."""
+    latest: dict[tuple[Any, Any], tuple[int, Seen]] = {}
+    rows = []
+    for seen in batch:
+        event, numbers, labels, wall = seen
+        if event == telemetry.HANDLER_FAILURE:
+            rows.append(_detachment(numbers, labels, wall))
+        elif "run_id" in labels:
+            key = labels["run_id"], labels.get("telemetry_span_context") or f"{event}@{wall}"
+            began = numbers.get("system_time") or wall - numbers.get("duration", 0)
+            latest[key] = latest[key][0] if key in latest else began, seen
+    return rows + [_row(id, began, seen) for (_, id), (began, seen) in latest.items()]
+
+
+def note(kind: str, name: str, id: str, wall: int, **details: Any) -> Row:
+    """Return a row about the recording process itself, which belongs to no run."""
+    row = {**_BLANK, "run_id": "", "id": id, "kind": kind, "agent": "", "name": name}
+    return row | {"status": "failed", "started_us": wall // 1000, "details": _compact(details)}
+
+
+def _detachment(numbers: dict[str, Any], labels: dict[str, Any], wall: int) -> Row:
+    name = label(str(labels.get("handler_id")))
+    row = note("detachment", name, f"{name}@{wall}", wall, event=str(labels.get("event_name")))
+    return row | {"error": label(str(labels.get("exception_type")))}
+
+
+_BLANK = dict.fromkeys(
+    ("parent_id", "error", "duration_us", "overhead_us", "input_tokens", "output_tokens")
+) | {"cost_nano_usd": None}
+
+
+def _row(id: str, began: int, seen: Seen) -> Row:
+    event, numbers, labels, _ = seen
+    kind, word, detailed = _PLANS[event]
+    fields = numbers | labels
+    whole = kind in ("run", "pipeline")
+    status, error = _ending(word, labels)
+    row: Row = {
+        **_BLANK,
+        "run_id": labels["run_id"],
+        "id": "" if whole else id,
+        "parent_id": labels.get("parent_run_id") if whole else None,
+        "kind": kind,
+        "agent": label(labels.get("pipeline") or labels.get("agent") or UNNAMED),
+        "name": label(labels.get(_NAMED_BY[kind], "(unknown)")) if kind in _NAMED_BY else "",
+        "status": status,
+        "error": error,
+        "started_us": began // 1000,
+        "details": _compact({name: fields[name] for name in detailed if name in fields}),
+    }
+    if kind == "policy":
+        row["name"] = word
+    if "duration" in numbers:
+        row["duration_us"] = numbers["duration"] // 1000
+        if "model_time" in numbers:
+            waited = numbers["model_time"] + numbers.get("tool_time", 0)
+            row["overhead_us"] = max(0, numbers["duration"] - waited) // 1000
+        for name in ("input_tokens", "output_tokens", "cost_nano_usd"):
+            if name in numbers:
+                row[name] = min(numbers[name], _LARGEST)
+    return row
+
+
+def _ending(word: str, labels: dict[str, Any]) -> tuple[str, str | None]:
+    if word == "start":
+        return "running", None
+    if word == "exception" and labels.get("kind") == "exit":
+        return "cancelled", "cancelled"
+    if error := labels.get("error_type"):
+        return "failed", error
+    if word == "rejected":
+        return "failed", None
+    return "suspended" if labels.get("execution_status") == "suspended" else "ok", None
+
+
+@functools.lru_cache(maxsize=1024)
+def label(text: str) -> str:
+    """Return text that either database can index."""
+    return one_line(text, 200)

@@ -1,0 +1,40 @@
+"""What our handlers are built from, for yours to use too. See docs/telemetry.md."""
+
+from beam_agent._checks import UsageError, check_count, check_label, check_number, needs_extra
+from beam_agent._runtime.bridge import run_sync
+from beam_agent._runtime.exits import at_exit, not_at_exit
+from beam_agent._runtime.faults import FaultLog
+from beam_agent._runtime.threads import abandoned_threads, is_async
+from beam_agent._runtime.tickers import Ticker
+from beam_agent._text import one_line
+
+from ._selection import MISSING, OVERFLOW, Fields, Keep, check_fields, compile_keep, label
+from ._worker import FLUSH_SECONDS, Undeliverable, Worker, close_together, dropped_items
+
+__all__ = [
+    "FLUSH_SECONDS",
+    "MISSING",
+    "OVERFLOW",
+    "FaultLog",
+    "Fields",
+    "Keep",
+    "Ticker",
+    "Undeliverable",
+    "UsageError",
+    "Worker",
+    "abandoned_threads",
+    "at_exit",
+    "check_count",
+    "check_fields",
+    "check_label",
+    "check_number",
+    "close_together",
+    "compile_keep",
+    "dropped_items",
+    "is_async",
+    "label",
+    "needs_extra",
+    "not_at_exit",
+    "one_line",
+    "run_sync",
+]

@@ -1,0 +1,175 @@
+"""Takes slow work off the emitter's path: a bounded queue, and a thread that drains it."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from time import monotonic, sleep
+from typing import Any, Generic, TypeVar
+
+from beam_agent._runtime.exits import at_exit
+from beam_agent._runtime.forks import after_fork
+from beam_agent._text import describe
+
+FLUSH_SECONDS = 5.0
+"""How long a detach, or the process's exit, waits for a sink."""
+
+_CLOSING_DELAY_S = 0.25
+_T = TypeVar("_T")
+_log = logging.getLogger("beam_agent.handlers")
+_open: "set[Worker[Any]]" = set()
+
+
+class Undeliverable(Exception):
+    """Raised by a sink when another try would fail in the same way."""
+
+
+class Worker(Generic[_T]):
+    """Calls `sink(batch)` in a thread of its own, with the items in the order they were put.
+
+    A batch waits up to `linger_s` to fill. If the sink raises, it gets the same batch again after
+    each of `retry_delays_s`. `dropped` counts what found the queue full, ran out of tries, or was
+    still waiting when `close` gave up. Pass `close` to the bus as `on_detach`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        sink: Callable[[list[_T]], object],
+        *,
+        capacity: int = 10_000,
+        batch_size: int = 500,
+        linger_s: float = 0.0,
+        retry_delays_s: Sequence[float] = (0.1, 0.5, 2.0),
+    ) -> None:
+        self.name = name
+        self._sink = sink
+        self._capacity = capacity
+        self._batch_size = batch_size
+        self._linger_s = linger_s
+        self._retry_delays_s = retry_delays_s
+        self._closed = False
+        self._start()  # Not on the first item: an exiting interpreter starts no threads.
+        _open.add(self)
+
+    def _start(self) -> None:
+        self.dropped = self._accepted = self._settled = self._wanted = 0
+        self._overflowed = self._failing = False
+        self._queue: deque[_T] = deque()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        name = f"beam-agent-{self.name}"
+        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        self._thread.start()
+
+    def put(self, item: _T) -> bool:
+        """Queue an item without waiting. Return False if it was dropped."""
+        with self._lock:
+            waiting = len(self._queue)
+            if waiting < self._capacity and not self._closed:
+                self._queue.append(item)
+                self._accepted += 1
+                if waiting in (0, self._batch_size - 1):
+                    self._changed.notify_all()
+                return True
+            self.dropped += 1
+            warn = not (self._overflowed or self._closed)
+            self._overflowed = True
+        if warn:
+            _log.warning("The %s queue is full, so new items are being dropped", self.name)
+        return False
+
+    def flush(self, timeout_s: float = FLUSH_SECONDS) -> bool:
+        """Wait until all that was put so far is delivered or dropped. Return False on timeout."""
+        with self._lock:
+            goal = self._wanted = self._accepted
+            self._changed.notify_all()
+            return self._changed.wait_for(lambda: self._settled >= goal, timeout_s)
+
+    def close(self, timeout_s: float = FLUSH_SECONDS) -> bool:
+        """Take no more items, flush, and drop what is left. Return False if anything was."""
+        self._stop_taking()
+        if threading.current_thread() is self._thread:  # From the sink: the rest drains after it.
+            return False
+        if self not in _open:
+            return self.flush(0)
+        flushed = self.flush(timeout_s)
+        _open.discard(self)
+        with self._lock:
+            self.dropped += len(self._queue)
+            self._settled += len(self._queue)
+            self._queue.clear()
+        if not flushed or self.dropped:
+            state = "drained" if flushed else "still busy"
+            _log.warning("The %s queue closed %s, with %d dropped", self.name, state, self.dropped)
+        return flushed
+
+    def _stop_taking(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._changed.notify_all()
+
+    def _serve(self) -> None:
+        while batch := self._take():
+            size = len(batch)
+            delivered = self._deliver(batch)
+            with self._lock:
+                self.dropped += 0 if delivered else size
+                self._settled += size
+                self._changed.notify_all()
+
+    def _take(self) -> list[_T]:
+        with self._lock:
+            self._changed.wait_for(lambda: self._queue or self._closed)
+            self._changed.wait_for(self._due, self._linger_s)
+            return [self._queue.popleft() for _ in range(min(len(self._queue), self._batch_size))]
+
+    def _due(self) -> bool:
+        return self._closed or self._wanted > self._settled or len(self._queue) >= self._batch_size
+
+    def _deliver(self, batch: list[_T]) -> bool:
+        for delay in (*self._retry_delays_s, None):
+            try:
+                self._sink(batch)
+            except BaseException as error:
+                if not self._failing:  # Once for each outage.
+                    _log.warning("The %s sink failed: %s", self.name, describe(error))
+                self._failing = True
+                if delay is None or isinstance(error, Undeliverable):
+                    break
+                self._pause(delay)
+            else:
+                self._failing = False
+                return True
+        return False
+
+    def _pause(self, delay_s: float) -> None:
+        # Closing cuts a delay short, but not to nothing, or a blip would use up every try.
+        least_s = min(delay_s, _CLOSING_DELAY_S)
+        sleep(least_s)
+        with self._lock:
+            self._changed.wait_for(lambda: self._closed, delay_s - least_s)
+
+
+def dropped_items() -> int:
+    """Count the items that the open workers have dropped."""
+    return sum(worker.dropped for worker in list(_open))
+
+
+def close_together(workers: Iterable[Worker[Any]]) -> None:
+    """Close several workers within one time limit."""
+    deadline = monotonic() + FLUSH_SECONDS
+    closing = list(workers)
+    for worker in closing:  # All are told first, so that one that hangs costs the others nothing.
+        worker._stop_taking()
+    for worker in closing:
+        worker.close(max(0.0, deadline - monotonic()))
+
+
+at_exit(lambda: close_together(_open))
+
+
+@after_fork
+def _forget_the_parents_work() -> None:
+    for worker in _open:
+        worker._start()

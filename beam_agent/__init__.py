@@ -2,16 +2,19 @@
 
 from . import events, telemetry
 from .agent.agent import Agent
-from .agent.run import PendingCall, Run, RunError
+from .agent.run import Run, RunError
 from .agent.streaming import Reset, TextDelta
-from .agent.verification import Rejected
 from .events import ErrorType
 from .guard.budget import Budget
+from .guard.failures import Rejected
 from .guard.limits import Guardrails
+from .guard.turn import ModelContext
 from .messages import Message, ToolCall
 from .models.protocol import ModelError, Reply, Request
 from .sessions import Session, SessionMetrics
-from .tools.tool import Tool, ToolContext, ToolError, tool
+from .tools.context import ToolContext
+from .tools.gate import PendingCall
+from .tools.tool import Tool, ToolError, tool
 from .usage import Usage
 
 __all__ = [
@@ -20,6 +23,7 @@ __all__ = [
     "ErrorType",
     "Guardrails",
     "Message",
+    "ModelContext",
     "ModelError",
     "PendingCall",
     "Rejected",

@@ -83,6 +83,7 @@ class ErrorType(StrEnum):
     MAX_COST_REACHED = "max_cost_reached"
     MAX_REPEATS_REACHED = "max_repeats_reached"
     CANNOT_SUSPEND = "cannot_suspend"
+    CHECK_FAILED = "check_failed"
 
 
 class ModelErrorKind(StrEnum):
@@ -132,7 +133,10 @@ GUARDRAILS = {
     "max_total_tokens": Limit("token", ErrorType.MAX_TOTAL_TOKENS_REACHED),
     "max_cost": Limit("nano_usd", ErrorType.MAX_COST_REACHED),
     "max_repeats": Limit("count", ErrorType.MAX_REPEATS_REACHED),
+    "check": Limit("count", ErrorType.CHECK_FAILED),
 }
+
+GUARDRAIL_ERRORS = frozenset(limit.error_type for limit in GUARDRAILS.values())
 
 USAGE_MEASUREMENTS = (
     "input_tokens",
@@ -141,6 +145,8 @@ USAGE_MEASUREMENTS = (
     "cache_write_tokens",
     "reasoning_tokens",
     "cost_nano_usd",
+    "estimated_tokens",
+    "estimated_cost_nano_usd",
 )
 
 CATALOGUE: dict[str, Declaration] = {}
@@ -191,7 +197,10 @@ def _span(
             {**labels, **_OUTCOME, **result},
         ),
         _event(
-            f"{name}.exception", f"{subject} raised or was cut short.", ended, {**labels, **escape}
+            f"{name}.exception",
+            f"{subject} raised or was cut short.",
+            (*ended, *(each for each in measurements if each in USAGE_MEASUREMENTS)),
+            {**labels, **escape},
         ),
     )
 
@@ -222,7 +231,9 @@ TOOL = _span(
     "A tool call",
     labels={"iteration": int, "tool": str},
     measurements=(),
-    result={"error_type": ("invalid_arguments", "tool_error", "unknown_tool", "timeout")},
+    result={
+        "error_type": ("invalid_arguments", "tool_error", "unknown_tool", "timeout", "refused")
+    },
 )
 VERIFICATION = _span(
     "verification",
@@ -253,7 +264,8 @@ GUARDRAIL_REJECTED = _point(
     {
         "iteration": int,
         "guardrail": tuple(GUARDRAILS),
-        "phase": ("before_step", "before_tool", "context"),
+        "check": str,
+        "phase": ("before_step", "after_step", "before_tool", "context"),
         "unit": [limit.unit for limit in GUARDRAILS.values()],
     },
 )

@@ -15,6 +15,8 @@ COUNTS = (
     "input_audio_tokens",
     "output_audio_tokens",
     "cost_nano_usd",
+    "estimated_tokens",
+    "estimated_cost_nano_usd",
 )
 _counts = attrgetter(*COUNTS)
 _N = TypeVar("_N", int, float)
@@ -26,6 +28,9 @@ class Usage:
 
     `input_tokens` includes the cached, cache-write and input audio tokens. `output_tokens`
     includes the reasoning and output audio tokens. `details` is the provider's own report.
+
+    Where a provider reported nothing, as when a stream was cut short, limits and budgets are
+    charged an estimate. That is in the two `estimated_` counts, and in none of the others.
     """
 
     input_tokens: int | None = None
@@ -38,6 +43,8 @@ class Usage:
     cost_nano_usd: int | None = None
     details: Mapping[str, Any] | None = None
     partial: bool = False
+    estimated_tokens: int | None = None
+    estimated_cost_nano_usd: int | None = None
 
     def __post_init__(self) -> None:
         for count in _counts(self):
@@ -61,9 +68,6 @@ class Usage:
         """False if some call's tokens are unknown, or only some calls have a price."""
         return not self.partial and self.input_tokens is not None and self.output_tokens is not None
 
-    def costing(self, nano_usd: int) -> "Usage":
-        return Usage(*_counts(self)[:-1], nano_usd, self.details, self.partial)  # type: ignore[call-arg]
-
     def __add__(self, other: "Usage") -> "Usage":
         return total((self, other)) if isinstance(other, Usage) else NotImplemented
 
@@ -80,8 +84,9 @@ def total(usages: Iterable[Usage]) -> Usage:
     parts = [usage for usage in usages if usage.input_tokens or usage != NOTHING]
     if len(parts) < 2:
         return parts[0] if parts else NOTHING
-    sums = list(_counts(parts[0]))
-    details, partial, unpriced = parts[0].details, not parts[0].complete, sums[-1] is None
+    first = parts[0]
+    sums, details = list(_counts(first)), first.details
+    partial, unpriced = not first.complete, first.cost_nano_usd is None
     for usage in parts[1:]:
         partial = partial or not usage.complete or (usage.cost_nano_usd is None) != unpriced
         for index, count in enumerate(_counts(usage)):
@@ -89,7 +94,7 @@ def total(usages: Iterable[Usage]) -> Usage:
                 sums[index] = count + (sums[index] or 0)
         if usage.details:
             details = add_details(details, usage.details)
-    return Usage(*sums, details, partial)  # type: ignore[call-arg]
+    return Usage(**dict(zip(COUNTS, sums, strict=True)), details=details, partial=partial)
 
 
 def add_known(left: _N | None, right: _N | None) -> _N | None:

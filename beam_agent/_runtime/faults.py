@@ -8,12 +8,11 @@ from .._text import describe
 class FaultLog:
     """Logs the first exception of each type, so that a fault on every event is one line."""
 
-    def __init__(self, source: str) -> None:
-        self._source = source
+    def __init__(self, source: str, logger: str = "beam_agent.handlers") -> None:
+        self._source, self._log = source, logging.getLogger(logger)
         self._seen: set[type] = set()
 
     def report(self, error: BaseException) -> None:
         if type(error) not in self._seen:
             self._seen.add(type(error))
-            log = logging.getLogger("beam_agent.handlers")
-            log.warning("%s failed, and carries on: %s", self._source, describe(error))
+            self._log.warning("%s failed, and carries on: %s", self._source, describe(error))

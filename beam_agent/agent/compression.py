@@ -1,6 +1,7 @@
 """Folding old exchanges into one summary. Pure functions: the same input gives the same bytes."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from .._text import clip
@@ -59,6 +60,36 @@ def fold(messages: Sequence[Message], layout: Layout, count: int, chars: int) ->
     gone = set(folded)
     kept = [message for index, message in enumerate(messages[: folded[-1]]) if index not in gone]
     return [*kept, summary, *messages[folded[-1] + 1 :]]
+
+
+def restore(
+    kept: Sequence[Message],
+    before: Sequence[Message],
+    preamble: Sequence[Message],
+    goal: Message | None,
+    limit: int,
+) -> list[Message]:
+    """Put the instructions and the goal back into what a user's compressor kept of `before`.
+
+    If that takes it past `limit`, its oldest exchanges make room.
+    """
+    rest = [message for message in kept if message not in preamble]
+    if goal is not None and all(message is not goal for message in rest):
+        later = set(map(id, takewhile(lambda message: message is not goal, reversed(before))))
+        start = next(
+            (i for i, each in enumerate(rest) if id(each) in later), None if later else len(rest)
+        )
+        if goal in rest[:start]:  # A copy. The original is how the goal is known from now on.
+            rest[max(i for i, each in enumerate(rest[:start]) if each == goal)] = goal
+        else:
+            rest.insert(start or 0, goal)
+    messages = [*preamble, *rest]
+    if len(kept) <= limit < len(messages):
+        layout = lay_out(messages, goal)
+        count = exchanges_to_fold(layout, [1] * len(messages), limit)
+        gone = {index for exchange in layout.foldable[:count] for index in exchange}
+        return [message for index, message in enumerate(messages) if index not in gone]
+    return messages
 
 
 def _summarize(messages: Sequence[Message], chars: int) -> str:

@@ -1,92 +1,103 @@
 """Keeping what the model sees within its limits."""
 
+from typing import Any
+
 from .. import events
 from .._runtime.threads import invoke
 from ..events import ErrorType
+from ..guard.failures import Failure
 from ..guard.limits import Breach
 from ..guard.steps import CompressionStep
 from ..messages import Message, check_transcript
 from ..models.tokens import message_tokens
-from .compression import Layout, exchanges_to_fold, fold, lay_out
-from .state import Failure, RunState
+from .compression import Layout, exchanges_to_fold, fold, lay_out, restore
+from .state import RunState
 
-_EMPTY = Message("user", "")
+_EMPTY_SUMMARY_TOKENS = message_tokens(Message("user", ""))
 
 
 async def fit_context(state: RunState) -> None:
     """Compress to about half of any limit that is exceeded, so that the prefix then stays put."""
     limit = state.limits.max_context_messages
-    if len(state.context) > limit:
+    if len(state.transcript.context) > limit:
         await _fit_messages(state, limit)
     tokens = state.limits.max_context_tokens
     if tokens is not None and state.prompt_tokens() > tokens:
-        await shrink_context(state, tokens // 2)
+        await _shrink(state, tokens // 2)
         if (left := state.prompt_tokens()) > tokens:
-            at_minimum = ErrorType.CONTEXT_LIMIT_TOO_SMALL if _built_in(state) else None
-            raise state.reject(Breach("max_context_tokens", left, tokens), "context", at_minimum)
+            raise _too_large(state, Breach("max_context_tokens", left, tokens))
 
 
-async def shrink_context(state: RunState, target: int) -> bool:
+async def halve_context(state: RunState) -> list[Message] | None:
+    """Return a context of about half the tokens, or None if it can get no smaller."""
+    return state.transcript.context if await _shrink(state, state.prompt_tokens() // 2) else None
+
+
+async def _shrink(state: RunState, target: int) -> bool:
     """Compress towards `target` tokens. Return False if that made the context no smaller."""
-    layout = lay_out(state.context, state.goal)
+    context, estimator, tools = state.transcript.context, state.estimator, state.tools.specs
+    layout = lay_out(context, state.transcript.goal)
     if state.agent.compressor is None or not layout.foldable:
         return False
-    estimator = state.estimator()
-    before = estimator.raw(state.context)
-    weights = list(map(message_tokens, state.context))
-    scaled = target * min(1.0, before / max(1, state.prompt_tokens()))
-    room = scaled - estimator.fixed
-    # A character can be a whole token. The summary never takes what must stay past the limit.
-    spare = room + scaled - sum(weights[index] for index in layout.pinned) - message_tokens(_EMPTY)
+    before, weights = estimator.raw(context, tools), list(map(message_tokens, context))
+    # The weights are uncorrected estimates, so the target is brought to their scale.
+    raw_target = target * min(1.0, before / max(1, state.prompt_tokens()))
+    room = raw_target - estimator.tool_tokens
+    # The limit is twice the target, and the summary must fit under it beside what has to stay,
+    # even if each of its characters turns out to be a whole token.
+    spare = room + raw_target - sum(weights[i] for i in layout.pinned) - _EMPTY_SUMMARY_TOKENS
     chars = max(0, int(min(state.limits.summary_char_limit, room / 4, spare)))
     count = exchanges_to_fold(layout, weights, room - chars) or 1
-    limit = len(state.context) - sum(map(len, layout.foldable[:count])) + 1
+    limit = len(context) - sum(map(len, layout.foldable[:count])) + 1
     await _compress(state, layout, count, chars, limit)
-    return estimator.raw(state.context) < before
+    return estimator.raw(state.transcript.context, tools) < before
 
 
 async def _fit_messages(state: RunState, limit: int) -> None:
-    layout = lay_out(state.context, state.goal)
-    if _built_in(state) and layout.minimum_messages > limit:
-        state.point(
-            events.COMPRESSION_FAILED,
-            {"configured_max_messages": limit, "minimum_messages": layout.minimum_messages},
-            error_type=ErrorType.CONTEXT_LIMIT_TOO_SMALL,
+    transcript = state.transcript
+    layout = lay_out(transcript.context, transcript.goal)
+    if state.agent.compressor == "fold" and layout.minimum_messages > limit:
+        sizes = {"configured_max_messages": limit, "minimum_messages": layout.minimum_messages}
+        state.scope.point(
+            events.COMPRESSION_FAILED, sizes, error_type=ErrorType.CONTEXT_LIMIT_TOO_SMALL
         )
-        breach = Breach("max_context_messages", len(state.context), limit)
-        raise state.reject(breach, "context", ErrorType.CONTEXT_LIMIT_TOO_SMALL)
-    if state.agent.compressor is not None:
-        count = exchanges_to_fold(layout, [1] * len(state.context), limit // 2 - 1)
+    elif state.agent.compressor is not None:
+        count = exchanges_to_fold(layout, [1] * len(transcript.context), limit // 2 - 1)
         await _compress(state, layout, count, state.limits.summary_char_limit, limit)
-    if len(state.context) > limit:
-        raise state.reject(Breach("max_context_messages", len(state.context), limit), "context")
+    if len(transcript.context) > limit:
+        raise _too_large(state, Breach("max_context_messages", len(transcript.context), limit))
+
+
+def _too_large(state: RunState, breach: Breach) -> Failure:
+    failure = state.scope.reject(breach, "context")
+    if state.agent.compressor == "fold":  # It has kept no more than it must.
+        failure.error_type = ErrorType.CONTEXT_LIMIT_TOO_SMALL
+    return failure
 
 
 async def _compress(state: RunState, layout: Layout, count: int, chars: int, limit: int) -> None:
-    before = state.context
-    after = fold(before, layout, count, chars) if _built_in(state) else await _custom(state, limit)
+    transcript, scope = state.transcript, state.scope
+    before = transcript.context
+    if callable(compressor := state.agent.compressor):
+        result = await invoke(compressor, list(before), limit)
+        scope.span.check_live()
+        after = restore(_checked(result), before, transcript.preamble, transcript.goal, limit)
+    else:
+        after = fold(before, layout, count, chars)
     if after == before:
         return
     old, new = set(map(id, before)), set(map(id, after))
     summary = "".join(message.content for message in after if id(message) not in old)
     gone = sum(id(message) not in new for message in before)
-    state.context, state.compressed = after, True
-    state.record(CompressionStep(state.iteration, len(before), len(after), gone, summary))
+    transcript.context, transcript.compressed = after, True
+    scope.record(CompressionStep(scope.iterations, len(before), len(after), gone, summary))
     sizes = {"before_count": len(before), "after_count": len(after), "summary_chars": len(summary)}
-    state.point(events.CONTEXT_COMPRESSED, {**sizes, "compressed_messages": gone})
+    scope.point(events.CONTEXT_COMPRESSED, {**sizes, "compressed_messages": gone})
 
 
-def _built_in(state: RunState) -> bool:
-    return state.agent.compressor == "fold"
-
-
-async def _custom(state: RunState, limit: int) -> list[Message]:
-    assert callable(state.agent.compressor)
-    result = await invoke(state.agent.compressor, list(state.context), limit)
-    state.check_wanted()
+def _checked(result: Any) -> list[Message]:
     try:
-        messages = list(result)
-        check_transcript(messages)
+        check_transcript(messages := list(result))
     except (TypeError, ValueError) as error:
         reason = f"the compressor returned no valid transcript: {error}"
         raise Failure(ErrorType.UNEXPECTED_RESULT, reason) from None

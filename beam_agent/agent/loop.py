@@ -1,25 +1,19 @@
-"""The one agent loop, and the guard around it."""
+"""The one agent loop."""
 
 from functools import partial
 
-from ..events import ErrorType
-from ..guard.spans import Expired
-from ..guard.turn import ask_model
+from ..guard.failures import Failure
+from ..guard.turn import Refusal, Turn, start_routes
 from ..messages import Message
-from . import reports
-from .calls import admit_calls, run_calls
-from .context import fit_context
-from .resume import take_answers
-from .run import Run
-from .startup import start_up
-from .state import Failure, RunState
+from ..tools.tool import Toolbox
+from .calls import admit_calls, run_calls, take_results
+from .context import fit_context, halve_context
+from .state import RunState
 from .verification import verify
 
 
-async def _loop(state: RunState) -> None:
-    if state.answers:
-        take_answers(state)
-    await start_up(state)
+async def loop(state: RunState) -> None:
+    await _start_up(state)
     while True:
         if state.calls:
             await run_calls(state)
@@ -27,7 +21,7 @@ async def _loop(state: RunState) -> None:
                 return None
         state.check_limits("before_step")
         await fit_context(state)
-        reply = await ask_model(state)
+        reply = await _ask_model(state)
         if reply.tool_calls:
             admit_calls(state)
             continue
@@ -36,35 +30,39 @@ async def _loop(state: RunState) -> None:
         if problem is None or state.output_retries >= state.limits.max_output_retries:
             return await verify(state, reply.content, problem)
         state.output_retries += 1
-        state.add(Message("user", f"That answer is not valid: {problem}\nAnswer again."))
+        state.transcript.add(Message("user", f"That answer is not valid: {problem}\nAnswer again."))
 
 
-async def execute(state: RunState) -> Run:
-    """Run the loop in a task of its own, and return a classified `Run` whatever it does."""
-    seconds = state.open()
+async def _start_up(state: RunState) -> None:
+    """Read credentials and list remote tools."""
+    agent = state.agent
+    if state.answers:
+        take_results(state)
     try:
-        failure = await state.span.guard(partial(_classified, state), seconds)
-    except Expired:
-        limits = state.limits
-        allowed = f"{limits.max_execution_time_ms} ms and {limits.timeout_grace_ms} ms of grace"
-        failure = Failure(ErrorType.EXECUTION_TIMEOUT, f"the run was still busy after {allowed}")
-    if failure is not None:
-        state.interrupt()
-        state.close_calls(failure.error_type)
-    run = state.to_run(failure)
-    state.span.stop(reports.run_stop, run)
-    return run
+        state.routes = await start_routes(state.scope, state.routes)
+        if agent._toolsets:
+            listed = [tool for toolset in agent._toolsets for tool in await toolset.list_tools()]
+            state.tools = Toolbox([*state.tools.values(), *listed])
+            state.tools.require(agent.required_tools)
+            state.check_approved_tools()
+    except Exception as error:
+        raise Failure.to_start(error) from None
+    if state.options.on_start:
+        state.scope.span.check_live()
+        await state.options.on_start()
 
 
-async def _classified(state: RunState) -> Failure | None:
+async def _ask_model(state: RunState) -> Message:
+    """Add the model's next reply to the transcript, and return it."""
+    transcript, hooks, deps = state.transcript, state.agent._model_hooks, state.options.deps
+    shrink = partial(halve_context, state)
+    turn = Turn(state.scope, state.routes, state.estimator, hooks, deps, shrink)
     try:
-        await _loop(state)
-    except BaseException as error:
-        state.check_wanted()
-        failure = Failure.caused_by(error, ErrorType.RUNNER_CRASHED, "the run crashed")
-        if not isinstance(failure, Failure):
-            raise
-        if failure is not error:  # Nothing foresaw it, so a span may still be open.
-            state.span.abandon_children()
-        return failure.with_traceback(None)
-    return None
+        reply = transcript.add(await turn.ask(transcript.context, state.tools.specs))
+    except Refusal as refusal:
+        if refusal.of_request:
+            transcript.withdraw_input()
+        raise
+    state.calls = reply.tool_calls
+    turn.conclude(reply)
+    return reply

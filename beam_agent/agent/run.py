@@ -6,25 +6,18 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from .. import _json
 from ..events import ErrorType
+from ..guard.failures import Failure
+from ..guard.scope import Scope
 from ..guard.steps import ModelStep, Step, model_time_ms, tool_time_ms
 from ..messages import Message
+from ..tools.gate import PendingCall
 from ..usage import NOTHING, Usage
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
-FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True, slots=True)
-class PendingCall:
-    """A call that a suspended run waits on: for an `approval`, or for its `result`."""
-
-    id: str
-    name: str
-    arguments: str
-    waits_for: Literal["approval", "result"]
-    idempotency_key: str
+FORMAT_VERSION = 2
+"""Version 1 differs only in lacking fields that have defaults."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +75,7 @@ class Run:
     @property
     def metrics(self) -> dict[str, list[Any]]:
         """For each figure, a list with one entry for each of this run's own model replies."""
-        rows = [_figures(s) for s in self.trace if isinstance(s, ModelStep) and s.message]
+        rows = [_figures(s) for s in self.trace if isinstance(s, ModelStep) and s.finish_reason]
         return {name: [row[name] for row in rows] for name in _FIGURES}
 
     @property
@@ -111,9 +104,25 @@ class Run:
         """Read what `to_json` wrote. `output` comes back as plain JSON values."""
         fields = _json.loads(text)
         version = fields.get("version") if isinstance(fields, dict) else None
-        if version != FORMAT_VERSION:
-            raise ValueError(f"expected a Run of format version {FORMAT_VERSION}, not {version!r}")
+        if version not in (1, FORMAT_VERSION):
+            raise ValueError(f"expected a Run of format version 1 or 2, not {version!r}")
         return _adapter().validate_python(fields)
+
+
+def run_in(scope: Scope, failure: Failure | None) -> Run:
+    """Return an unfinished `Run` with all that the scope knows of it."""
+    run = Run(
+        "failed",
+        iterations=scope.iterations - scope.used.iterations,
+        tool_calls=scope.tool_calls - scope.used.tool_calls,
+        usage=scope.ledger.usage(),
+        duration_ms=scope.elapsed_ms(),
+        trace=scope.trace.copy(),
+    )
+    if failure is not None:
+        run.error_type = ErrorType(failure.error_type)
+        run.error, run.traceback = failure.reason, failure.traceback
+    return run
 
 
 class RunError(Exception):

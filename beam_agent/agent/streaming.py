@@ -4,10 +4,9 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
-from time import monotonic_ns
-from typing import Any
 
-from ..guard.steps import Step
+from ..guard.scope import Listener
+from ..guard.steps import ModelStep, Step
 from .run import Run
 
 
@@ -20,57 +19,50 @@ class TextDelta:
 
 @dataclass(slots=True)
 class Reset:
-    """The attempt failed: discard the text that came since the last step."""
+    """Discard the text that came since the last step: it failed, or a hook has replaced it."""
 
 
 StreamItem = TextDelta | Reset | Step | Run
 
 
-class Deltas:
-    """One attempt's `on_delta`."""
+class _Buffer:
+    """A `Listener` that keeps the text it has passed on in line with each step's own."""
 
-    def __init__(self, listener: Callable[[StreamItem], None]) -> None:
-        self._listener = listener
-        self._first: int | None = None
+    def __init__(self) -> None:
+        self.items: deque[StreamItem] = deque()
+        self.arrived = asyncio.Event()
+        self._pieces: list[str] = []
 
-    def __call__(self, text: str) -> None:
-        if text:
-            if self._first is None:
-                self._first = monotonic_ns()
-            self._listener(TextDelta(text))
+    def on_delta(self, text: str) -> None:
+        self._pieces.append(text)
+        self.items.append(TextDelta(text))
+        self.arrived.set()
 
-    def retract(self) -> None:
-        if self._first is not None:
-            self._listener(Reset())
+    def on_step(self, step: Step) -> None:
+        if isinstance(step, ModelStep):
+            sent, kept = "".join(self._pieces), step.message.content if step.message else ""
+            self._pieces.clear()
+            if not kept.startswith(sent):
+                self.items.append(Reset())
+                sent = ""
+            if rest := kept[len(sent) :]:
+                self.items.append(TextDelta(rest))
+        self.items.append(step)
+        self.arrived.set()
 
-    def finish(self, text: str) -> int | None:
-        """Return when the first delta came. A model that sent none has its text sent whole."""
-        if self._first is None and text:
-            self._listener(TextDelta(text))
-        return self._first
 
-
-async def stream(
-    start: Callable[[Callable[[StreamItem], None]], Awaitable[Run]],
-) -> AsyncGenerator[StreamItem, None]:
+async def stream(start: Callable[[Listener], Awaitable[Run]]) -> AsyncGenerator[StreamItem, None]:
     """Yield what `start(listener)` tells its listener, and then its `Run`."""
-    items: deque[StreamItem] = deque()
-    arrived = asyncio.Event()
-
-    def listen(item: Any) -> None:
-        if not task.done():
-            items.append(item)
-            arrived.set()
-
-    task = asyncio.ensure_future(start(listen))
-    task.add_done_callback(lambda _: arrived.set())
+    buffer = _Buffer()
+    task = asyncio.ensure_future(start(buffer))
+    task.add_done_callback(lambda _: buffer.arrived.set())
     try:
-        while items or not task.done():
-            if items:
-                yield items.popleft()
+        while buffer.items or not task.done():
+            if buffer.items:
+                yield buffer.items.popleft()
             else:
-                arrived.clear()
-                await arrived.wait()
+                buffer.arrived.clear()
+                await buffer.arrived.wait()
         yield task.result()
     finally:
         if task.cancel():

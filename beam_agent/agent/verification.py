@@ -1,29 +1,18 @@
 """Deciding whether a finished run did its job."""
 
-from dataclasses import dataclass
-
 from .. import events
 from .._runtime.threads import invoke
 from .._text import encodable
 from ..events import ErrorType
+from ..guard import reports
+from ..guard.failures import Failure, Rejected, blame
 from ..guard.spans import Span
 from ..guard.steps import VerificationStep
-from . import reports
-from .state import Failure, RunState
-
-
-@dataclass(frozen=True, slots=True)
-class Rejected:
-    """A "no", with its reason: from a verifier, a validator, or someone asked for approval."""
-
-    reason: str = ""
-
-    def __bool__(self) -> bool:
-        return False
+from .state import RunState
 
 
 async def verify(state: RunState, answer: str, output_problem: str | None) -> None:
-    span = Span(events.VERIFICATION, state.span, state.ledger, {})
+    span = Span(events.VERIFICATION, state.scope.span, state.scope.ledger, {})
     state.answer = answer
     if state.agent.output_type is str:
         state.output = answer
@@ -35,13 +24,11 @@ async def verify(state: RunState, answer: str, output_problem: str | None) -> No
             verdict = await invoke(state.agent.verifier, candidate)
         except BaseException as error:
             span.fail(error)
-            raise Failure.caused_by(
-                error, ErrorType.RUNNER_CRASHED, "the verifier raised"
-            ) from None
+            raise blame(error, ErrorType.RUNNER_CRASHED, "the verifier raised") from None
     step = _judge(verdict)
     span.stop(reports.verification_stop, step)
     state.verification = step
-    state.record(step)
+    state.scope.record(step)
     if step.status == "failed":
         raise Failure(ErrorType.VERIFICATION_FAILED, step.reason or "the answer was rejected")
     if step.status == "unknown":

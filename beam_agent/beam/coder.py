@@ -9,7 +9,7 @@ from apache_beam.coders.coders import Coder
 from apache_beam.coders.typecoders import registry
 
 from ..agent.run import Run
-from .keyed.pickling import dumps, loads
+from .pickling import dumps, loads
 
 _VERSION = b"\x01"
 _SEPARATOR = b"\0"  # Never in JSON text.

@@ -11,12 +11,12 @@ from apache_beam.pvalue import PCollection
 from .._text import describe
 from ..agent.agent import Agent
 from ..agent.run import Run
-from ..agent.startup import start_hook
 from ..events import ErrorType
-from .flight import OverlappingDoFn
-from .meter import Meter
+from ..guard.scope import Host, host
+from .meter import cost_of, timed_steps
 from .metrics import Cost, Tally
-from .worker import AgentFactory, Provision, Setup
+from .overlap import OverlappingDoFn
+from .worker import AgentFactory, AgentSource, Setup
 
 _T = beam.typehints.TypeVariable("T")
 
@@ -41,11 +41,11 @@ class AgentDoFn(OverlappingDoFn):
         super().__init__(concurrency)
         if goal is not None and not callable(goal):
             raise TypeError(f"goal must be a function of an element, not {type(goal).__name__}")
-        self._provision = Provision(agent, setup)
+        self._source = AgentSource(agent, setup)
         self._goal = goal
 
     def setup(self) -> None:
-        self._agent = self._provision()
+        self._agent = self._source()
 
     def work(self, element: Any) -> Callable[[], Awaitable[tuple[Run, Cost]]]:
         try:
@@ -68,10 +68,11 @@ class AgentDoFn(OverlappingDoFn):
 
 
 async def _measured(agent: Agent, goal: str) -> tuple[Run, Cost]:
-    meter = Meter()
-    start_hook.set(meter.watch)
+    started = monotonic_ns()
+    host.set(runs := Host())
     run = await agent.run(goal)
-    return run, meter.cost(monotonic_ns(), run.iterations, run.trace)
+    steps = timed_steps(runs.scopes)
+    return run, cost_of(steps, monotonic_ns() - started, run.iterations, run.trace)
 
 
 async def _unstarted(reason: str) -> tuple[Run, Cost]:

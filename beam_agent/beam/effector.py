@@ -3,8 +3,11 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import copy_context
+from dataclasses import replace
 from functools import partial
-from time import monotonic, monotonic_ns, time
+from operator import attrgetter
+from time import monotonic, time
 from typing import TYPE_CHECKING, Any
 
 import apache_beam as beam
@@ -12,16 +15,22 @@ from apache_beam.pvalue import PCollection
 
 from .. import _json
 from .._checks import check_count
-from .._runtime.threads import invoke
+from .._runtime.tasks import cancels_this_task
 from .._text import encodable
+from ..events import ErrorType
+from ..guard.failures import Failure
+from ..guard.limits import Guardrails
+from ..guard.scope import Scope
+from ..guard.spans import current
+from ..messages import ToolCall
 from ..storage import Store, StoreError, effects
 from ..storage.grouping import write_grouped
+from ..storage.leases import renewing
 from ..telemetry import unique_id
-from ..tools.signature import explain
-from ..tools.tool import Tool, Toolbox, ToolContext, ToolError
-from ..usage import NANO
-from .flight import OverlappingDoFn
+from ..tools.executor import CallError, Executor
+from ..tools.tool import Tool, Toolbox, ToolError
 from .keyed.records import ToolIntent, ToolResult
+from .overlap import OverlappingDoFn
 from .worker import Once, Setup
 
 if TYPE_CHECKING:
@@ -49,18 +58,21 @@ class Effector:
     ) -> None:
         check_count("lease_ms", lease_ms, minimum=1)
         check_count("timeout_ms", timeout_ms)
-        self._tools = Toolbox(tools)
+        self._tools = Toolbox(_ungated(each, timeout_ms) for each in Toolbox(tools).values())
         self._store = Store(store)
         self._lease_ms = lease_ms
-        self._timeout_ms = timeout_ms
+        # Each tool has its own timeout, which has to be the one that ends a call.
+        longest_s = max((each.timeout_s or 0 for each in self._tools.values()), default=0)
+        self._limits = Guardrails(max_execution_time_ms=round(longest_s * 1000) + 1000)
         self._deps = deps
 
     async def __call__(self, intent: ToolIntent) -> ToolResult:
         """Whatever the tool does is a result. After a `StoreError`, it is safe to call again."""
         if not isinstance(intent, ToolIntent) or intent.kind != "tool":
             raise ValueError("an effector takes a ToolIntent of the kind 'tool'")
-        # Shielded, since an effect that is cut short has to run again.
-        task = asyncio.create_task(self._settle(intent))
+        # Shielded, and no part of the caller's run, since an effect cut short has to run again.
+        (context := copy_context()).run(current.set, None)
+        task = asyncio.create_task(self._settle(intent), context=context)
         _running.add(task)
         task.add_done_callback(_running.discard)
         return await asyncio.shield(task)
@@ -73,18 +85,11 @@ class Effector:
             pause = min(2 * pause, _LONGEST_POLL_S)
         if isinstance(claimed, bytes):
             return ToolResult.from_json(claimed)
-        renewal = asyncio.create_task(self._keep_renewing(lease))
-        try:
+        renew, lease_s = partial(effects.renew, lease), self._lease_ms / 1000
+        longest_s = self._limits.max_execution_time_ms / 1000 + lease_s
+        with renewing(self._store, renew, lease_s, longest_s):
             result = await self._perform(intent, attempt=claimed)
             return ToolResult.from_json(await self._record(lease._replace(result=result)))
-        finally:
-            renewal.cancel()
-
-    async def _keep_renewing(self, lease: effects.Lease) -> None:
-        while True:
-            await asyncio.sleep(self._lease_ms / 3000)
-            with suppress(StoreError):
-                await self._store.write(partial(effects.renew, lease), durable=False)
 
     async def _record(self, lease: effects.Lease) -> bytes:
         """The effect has happened, so ride out the store's trouble for as long as a lease lasts."""
@@ -105,10 +110,11 @@ class Effector:
         except ToolError as error:
             return result(error=encodable(str(error))).to_json().encode()
         except BaseException as error:
-            if (task := asyncio.current_task()) and task.cancelling():
+            if cancels_this_task(error):
                 raise
+            crash = (isinstance(error, Failure) and error.exception) or error
             # A crash's text may hold what no model should see.
-            return result(error=f"the tool crashed ({type(error).__name__})").to_json().encode()
+            return result(error=f"the tool crashed ({type(crash).__name__})").to_json().encode()
         try:
             ToolResult.from_json(stored := result(value).to_json().encode())
         except Exception:
@@ -118,24 +124,37 @@ class Effector:
         return stored
 
     async def _call(self, intent: ToolIntent) -> Any:
-        found: Tool | None = self._tools.get(intent.name)
-        if found is None:
+        if intent.name not in self._tools:
             raise ToolError(f"the effector has no tool named {intent.name!r}")
-        try:
-            arguments = found.signature.parse(_json.dumps(intent.arguments))
-        except ValueError as error:
-            raise ToolError(f"invalid arguments: {explain(error)}") from None
-        seconds = self._timeout_ms / 1000 if found.timeout_s is None else found.timeout_s
-        if name := found.signature.context_parameter:
-            deadline = monotonic_ns() + seconds * NANO
-            arguments[name] = ToolContext(self._deps, intent.intent_id, deadline)
-        try:
-            async with asyncio.timeout(seconds) as timeout:
-                return await invoke(found.function, **arguments)
-        except TimeoutError:
-            if timeout.expired():
-                raise ToolError(f"timed out after {seconds:g} s, and may yet take effect") from None
-            raise
+        call = ToolCall(intent.intent_id, intent.name, _json.dumps(intent.arguments).decode())
+        scope = Scope("effector", self._limits)
+        executor = Executor(scope, self._tools, attrgetter("id"), self._deps)
+        outcome: Any = None
+
+        async def work() -> None:
+            nonlocal outcome
+            try:
+                outcome = await executor.run(call)
+            except ToolError as error:
+                outcome = error
+
+        if failure := await scope.guard(work):
+            scope.close("failed", failure.error_type)
+            raise failure
+        if not isinstance(outcome, ToolError):
+            scope.close("finished")
+            return outcome
+        scope.close("failed", ErrorType.EXECUTION_FAILED)
+        if isinstance(outcome, CallError) and outcome.error_type == "timeout":
+            seconds = self._tools[call.name].timeout_s
+            raise ToolError(f"timed out after {seconds:g} s, and may yet take effect")
+        raise outcome
+
+
+def _ungated(tool: Tool, timeout_ms: int) -> Tool:
+    """A tool's intent is only ever emitted once any approval for it has been given."""
+    timeout_s = timeout_ms / 1000 if tool.timeout_s is None else tool.timeout_s
+    return replace(tool, needs_approval=False, side_effect=False, timeout_s=timeout_s)
 
 
 class RunEffector(beam.PTransform[Any, Any]):

@@ -34,7 +34,7 @@ class Once:
             return _results[self._id]
 
 
-class Provision:
+class AgentSource:
     """Runs a worker's `setup`, and then supplies the agent, given as it is or by a factory."""
 
     def __init__(self, agent: Agent | AgentFactory, setup: Setup | None) -> None:

@@ -3,38 +3,28 @@
 import math
 from collections.abc import Iterator
 from threading import RLock
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..telemetry import unique_id
 from ..usage import Usage, total
-from .limits import Breach, overspent
-
-if TYPE_CHECKING:
-    from .budget import Budget
+from .accounts import Account, Allowance
+from .amounts import UNLIMITED, ZERO, Amount, limit_of, reached
+from .budget import Budget, with_budget
+from .limits import Breach
 
 
 class Ledger:
-    """`tokens` and `cost` (in nano-USD) include estimates for unknown usage; `usages` doesn't.
+    """`limits` are its own and those above it, and `budgets` are shared with other runs.
+    Both are `allowances`, in the order in which a call takes its holds.
 
-    `deadline` is on the `monotonic_ns` clock.
+    `deadline` is on the `monotonic_ns` clock. `spent` is what earlier parts of the run had used.
+    A ledger that is `part` of its parent, as a stage is of a pipeline, has no id of its own.
     """
 
-    __slots__ = (
-        "_agent",
-        "_ids",
-        "budgets",
-        "capped",
-        "cost",
-        "deadline",
-        "lock",
-        "max_cost",
-        "max_tokens",
-        "parent",
-        "replayed",
-        "runs_inside",
-        "tokens",
-        "usages",
-    )
+    limits: tuple[Allowance, ...] = ()
+    budgets: tuple[Allowance, ...] = ()
+    _replayed: tuple[Usage, ...] = ()
+    _ids: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -42,66 +32,67 @@ class Ledger:
         agent: str | None = None,
         deadline: float = math.inf,
         max_tokens: int | None = None,
-        max_cost: int | None = None,
-        budget: "Budget | None" = None,
+        max_cost_usd: float | None = None,
+        budget: Budget | None = None,
+        spent: Amount = ZERO,
+        part: bool = False,
     ) -> None:
         self.parent = parent
         self.lock = RLock()
-        self.runs_inside: set[Ledger] = set()
         self.deadline = deadline
-        self.max_tokens = max_tokens
-        self.max_cost = max_cost
-        self.capped = max_tokens is not None or max_cost is not None
-        self.budgets: tuple[Budget, ...] = ()
-        self.tokens = self.cost = 0
-        self.usages: list[Usage] = []
-        self.replayed: tuple[Usage, ...] = ()
-        self._agent = agent
-        self._ids: dict[str, Any] | None = None
+        self._agent, self._part = agent, part
+        self._usages: list[Usage] = []
+        self._runs_inside: set[Ledger] = set()
         if parent is not None:
             self.deadline = min(deadline, parent.deadline)
-            self.capped |= parent.capped
-            self.budgets = parent.budgets
+            self.limits, self.budgets = parent.limits, parent.budgets
+        if max_tokens is not None or max_cost_usd is not None:
+            own = Allowance(Account(spent=spent), limit_of(max_tokens, max_cost_usd))
+            self.limits = (own, *self.limits)
         if budget is not None:
-            self.budgets = budget.among(self.budgets)
+            self.budgets = with_budget(self.budgets, budget)
+        self.allowances = self.limits + self.budgets
 
     def ids(self) -> dict[str, Any]:
         """Return the metadata that all of this work's events carry."""
+        if self._part and self.parent:
+            return self.parent.ids()
         if self._ids is None:
             parent = self.parent and self.parent.ids()["run_id"]
             self._ids = {"run_id": unique_id(), "parent_run_id": parent, "agent": self._agent}
         return self._ids
 
-    def chain(self) -> Iterator["Ledger"]:
-        ledger: Ledger | None = self
-        while ledger is not None:
-            yield ledger
-            ledger = ledger.parent
-
-    def charge(self, usage: Usage, tokens: int, cost: int) -> None:
-        self.usages.append(usage)
-        self.tokens += tokens
-        self.cost += cost
+    def note(self, usage: Usage, replayed: bool) -> None:
+        self._usages.append(usage)
+        if replayed:
+            self._replayed += (usage,)
         if self.parent is not None:
-            self.parent.charge(usage, tokens, cost)
+            self.parent.note(usage, replayed)
+
+    def set_running(self, running: bool) -> None:
+        """While a run goes on, the totals of the ledgers above it are incomplete."""
+        for ledger in self._above():
+            (ledger._runs_inside.add if running else ledger._runs_inside.discard)(self)
 
     def usage(self) -> Usage:
-        """Return the total so far. What a run that is still going on will use is unknown."""
-        return total([*self.usages, Usage()] if self.runs_inside else self.usages)
+        return total([*self._usages, Usage()] if self._runs_inside else self._usages)
 
     def billed(self) -> Usage:
         """Return the total less the replies that were replayed, which events must not repeat."""
-        usages = self.usages.copy()
-        for usage in self.replayed:
+        usages = self._usages.copy()
+        for usage in self._replayed:
             usages.remove(usage)
         return total(usages)
 
     def breach(self) -> Breach | None:
         """Return the first limit on spending, from here upwards, that has been reached."""
-        found = (overspent(x.tokens, x.cost, x.max_tokens, x.max_cost) for x in self.chain())
+        found = (reached(account.spent, limit) for account, limit in self.limits)
         return next(filter(None, found), None)
 
     def limits_cost(self) -> bool:
-        return any(ledger.max_cost is not None for ledger in self.chain()) or any(
-            budget.max_cost_usd is not None for budget in self.budgets
-        )
+        return any(limit.cost < UNLIMITED for _, limit in self.allowances)
+
+    def _above(self) -> Iterator["Ledger"]:
+        ledger = self
+        while ledger.parent is not None:
+            yield (ledger := ledger.parent)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from .._checks import check_count, check_number
 from ..events import GUARDRAILS
 from ..messages import ToolCall
-from ..usage import NANO
+
+MS = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -50,10 +51,6 @@ class Breach(NamedTuple):
         return f"{self.guardrail} stopped the run: {amounts}" + f" ({unit})" * (unit != "count")
 
 
-def to_nano(usd: float | None) -> int | None:
-    return None if usd is None else round(usd * NANO)
-
-
 def before_turn(limits: Guardrails, iterations: int, repeats: int) -> Breach | None:
     if iterations >= limits.max_iterations:
         return Breach("max_iterations", iterations, limits.max_iterations)
@@ -67,16 +64,6 @@ def before_call(limits: Guardrails, admitted: int) -> Breach | None:
     return Breach("max_tool_calls", admitted, limit) if admitted >= limit else None
 
 
-def overspent(
-    tokens: int, cost: int, max_tokens: int | None, max_cost: int | None
-) -> Breach | None:
-    if max_tokens is not None and tokens >= max_tokens:
-        return Breach("max_total_tokens", tokens, max_tokens)
-    if max_cost is not None and cost >= max_cost:
-        return Breach("max_cost", cost, max_cost)
-    return None
-
-
 def fingerprint(call: ToolCall, result: str) -> str:
     """Return the same text for the same call and result, however the arguments were laid out."""
     try:
@@ -84,6 +71,11 @@ def fingerprint(call: ToolCall, result: str) -> str:
     except (ValueError, RecursionError):
         arguments = str(call.arguments)
     return digest(call.name, arguments, result)
+
+
+def call_key(run_key: str, iteration: int, index: int, call: ToolCall) -> str:
+    """Return the idempotency key of a turn's call at `index`."""
+    return digest(run_key, iteration, index, fingerprint(call, ""))
 
 
 def digest(*parts: object) -> str:

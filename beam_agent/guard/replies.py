@@ -1,29 +1,42 @@
 """Turning whatever a model returned into a message that any provider will take back."""
 
+from dataclasses import replace
+
 from .. import _json
-from .._text import encodable
+from .._text import encodable, one_line
+from ..events import ErrorType
 from ..messages import Message, ToolCall
 from ..models.protocol import FINISH_REASONS, Reply
 from ..usage import Usage
+from .failures import Failure
+
+CUT_OFF = {"length": "the output limit", "content_filter": "a content filter"}
 
 
-def to_message(reply: object, position: int, used_ids: set[str]) -> Message:
+def to_message(reply: object) -> Message:
     """Raise `TypeError` or `ValueError` for anything but a well-formed `Reply`."""
     if not isinstance(reply, Reply):
         raise TypeError(f"got {type(reply).__name__}")
     if reply.usage is not None and not isinstance(reply.usage, Usage):
         raise TypeError(f"its usage is a {type(reply.usage).__name__}")
-    calls = []
-    for index, call in enumerate(reply.tool_calls or ()):
-        if not isinstance(call, ToolCall) or not isinstance(call.name, str):
-            raise TypeError("one of its tool_calls is no ToolCall with a name")
-        if not _is_tidy(call):
-            call = ToolCall(encodable(str(call.id or "")), encodable(call.name), _text(call))
+    calls = tuple(map(_tidied, reply.tool_calls)) if reply.tool_calls else ()
+    return Message("assistant", reply.text, calls, None, reply.provider_data)
+
+
+def malformed(source: str, error: Exception) -> Failure:
+    reason = f"{source} returned no valid Reply: {error}"
+    return Failure(ErrorType.UNEXPECTED_RESULT, one_line(reason))
+
+
+def with_usable_ids(message: Message, position: int, used_ids: set[str]) -> Message:
+    """Replace call ids that are empty or among `used_ids`, and add the ids to those."""
+    calls = message.tool_calls
+    for index, call in enumerate(message.tool_calls):
         if not call.id or call.id in used_ids:
             call = ToolCall(_make_id(position, index, used_ids), call.name, call.arguments)
+            calls = (*calls[:index], call, *calls[index + 1 :])
         used_ids.add(call.id)
-        calls.append(call)
-    return Message("assistant", reply.text, tuple(calls), None, reply.provider_data)
+    return message if calls is message.tool_calls else replace(message, tool_calls=calls)
 
 
 def finish_reason(reply: Reply) -> str:
@@ -35,17 +48,20 @@ def finish_reason(reply: Reply) -> str:
     return "tool_calls" if reply.tool_calls else "other" if reason == "other" else "stop"
 
 
-def _is_tidy(call: ToolCall) -> bool:
-    id, arguments = call.id, call.arguments
-    if type(id) is not str or type(arguments) is not str:
-        return False
-    return arguments[:1] == "{" and arguments.isascii() and id.isascii() and call.name.isascii()
+def _tidied(call: object) -> ToolCall:
+    if not isinstance(call, ToolCall) or not isinstance(call.name, str):
+        raise TypeError("one of its tool_calls is no ToolCall with a name")
+    id, name, arguments = call.id, call.name, call.arguments
+    is_text = type(id) is str and type(arguments) is str and arguments[:1] == "{"
+    if is_text and f"{id}{name}{arguments}".isascii():
+        return call
+    return ToolCall(encodable(str(id or "")), encodable(name), arguments_text(arguments))
 
 
-def _text(call: ToolCall) -> str:
-    if isinstance(call.arguments, str):
-        return "{}" if call.arguments.strip() in ("", "null") else encodable(call.arguments)
-    return "{}" if call.arguments is None else _json.dumps(call.arguments).decode()
+def arguments_text(arguments: object) -> str:
+    if isinstance(arguments, str):
+        return "{}" if arguments.strip() in ("", "null") else encodable(arguments)
+    return "{}" if arguments is None else _json.dumps(arguments).decode()
 
 
 def _make_id(position: int, index: int, used_ids: set[str]) -> str:

@@ -12,6 +12,7 @@ from contextvars import Context, ContextVar, copy_context
 from time import monotonic_ns, time_ns
 from typing import Any, Literal, TypeVar
 
+from .._runtime.tasks import wind_down
 from ..events import Declaration, SpanEvents
 from ..telemetry import kind_of, listening, unique_id
 from ..usage import NANO
@@ -24,7 +25,6 @@ Report = Callable[[_T], tuple[Fields, Fields]]
 
 State = Literal["open", "expired", "closed", "abandoned"]
 
-_WIND_DOWN_SECONDS = 0.01
 _ORPHAN_NS = 50_000_000
 
 current: "ContextVar[Span | None]" = ContextVar("beam_agent.span", default=None)
@@ -41,49 +41,38 @@ class Expired(Exception):
 class Span:
     """Emits a start event when made, and exactly one terminal event.
 
-    open ──stop, fail──────────────────▶ closed      what outlives it is on its own
+    open ──stop, fail──────────────────▶ closed      what outlives it belongs to the span above
       ├───abandon, caller's cancellation─▶ abandoned   what outlives it may do nothing
       └───time runs out─▶ expired ─stop──▶ abandoned
 
     A child run may be in another thread, so each change happens under the ledger's lock.
     `due` is when this span, or one above it, runs out of time, on the `monotonic_ns` clock.
+    `before_end` is called just before the terminal event, and may return measurements for it.
     """
 
-    __slots__ = (
-        "_children",
-        "_context",
-        "_events",
-        "_id",
-        "_labels",
-        "_parent",
-        "_task",
-        "_waiter",
-        "before_end",
-        "due",
-        "ledger",
-        "started",
-        "state",
-    )
+    state: State = "open"
+    _id = ""
+    _context: Context | None = None
+    _task: asyncio.Task[None] | None = None
+    _waiter: asyncio.Future[Any] | None = None
 
     def __init__(
-        self, events: SpanEvents, parent: "Span | None", ledger: Ledger, labels: Fields
+        self,
+        events: SpanEvents,
+        parent: "Span | None",
+        ledger: Ledger,
+        labels: Fields,
+        before_end: Callable[[], Fields | None] | None = None,
     ) -> None:
-        self.state: State = "open"
         self.due: float = math.inf if parent is None else parent.due
-        self.ledger = ledger
-        self.before_end: Callable[[], None] | None = None
-        self._events = events
-        self._labels = labels
-        self._id = ""
-        self._parent = parent
+        self.ledger, self.before_end = ledger, before_end
+        self._events, self._labels, self._parent = events, labels, parent
         self._children: dict[Span, None] = {}
-        self._context: Context | None = None
-        self._task: asyncio.Task[None] | None = None
-        self._waiter: asyncio.Future[Any] | None = None
         with ledger.lock:
             if parent is not None:
                 parent._children[self] = None  # Before the check, so that `abandon` can't miss it.
-                if parent.state != "open":
+                outlives = parent.state == "closed" and parent.ledger is not ledger
+                if parent.state != "open" and not outlives:
                     self.state = "abandoned"
                     del parent._children[self]
                     raise Abandoned
@@ -105,11 +94,11 @@ class Span:
 
     @staticmethod
     def enclosing() -> "Span | None":
-        """Return the span that new work belongs to. Work that outlived its span has none."""
+        """Return the span that new work belongs to: the innermost one that hasn't closed."""
         span = current.get()
-        if span is None or span.state == "closed":
-            return None
-        if span.state != "open":
+        while span is not None and span.state == "closed":
+            span = span._parent
+        if span is not None and span.state != "open":
             raise Abandoned(
                 "this task or thread was started by work that has since timed out or been "
                 "cancelled; start long-lived workers with context=contextvars.Context()"
@@ -123,6 +112,10 @@ class Span:
     @property
     def abandoned(self) -> bool:
         return self.state == "abandoned"
+
+    def check_live(self) -> None:
+        if self.state != "open":
+            raise Abandoned
 
     async def guard(self, work: Callable[[], Awaitable[_T]], seconds: float | None) -> _T:
         """Await `work()` in a task of its own, and raise `Expired` if it takes too long.
@@ -179,7 +172,8 @@ class Span:
 
     def abandon(self) -> None:
         """End the span from outside, perhaps from another thread."""
-        copy_context().run(self._end, "abandoned", _report_escape, Abandoned())
+        if not copy_context().run(self._end, "abandoned", _report_escape, Abandoned()):
+            self.abandon_children()
 
     def abandon_children(self) -> None:
         for child in reversed(list(self._children)):
@@ -221,26 +215,40 @@ class Span:
                 self.state = state
                 if escaped:
                     self._interrupt()
+                elif self._children:
+                    self._abandon_own_calls()
             elif self.state == "expired":
                 self.state = "abandoned"
             else:
                 return False
             # A run that a handler starts, to report a timeout say, is no part of abandoned work.
             token = current.set(None) if self.state == "abandoned" else None
-            if self.before_end is not None:
-                self.before_end()
+            more = self.before_end and self.before_end()
             self._context = self.before_end = None  # Both lead back here; spare the collector.
             event = self._events.exception if escaped else self._events.stop
             if listening(event.name):
                 measurements, metadata = report(result)
+                measurements.update(more or ())
                 now = measurements["monotonic_time"] = monotonic_ns()
                 measurements["duration"] = now - self.started
                 event.emit(measurements, self._identify(metadata))
             if token is not None:
                 current.reset(token)
-            if self._parent is not None:  # Last, so that a parent that is ending waits for this.
-                del self._parent._children[self]
+            self._leave()  # Last, so that a parent that is ending waits for this.
         return True
+
+    def _abandon_own_calls(self) -> None:
+        """A run may outlive the span that it began in. A model or tool call may not."""
+        for child in list(self._children):
+            if child.live and child.ledger is self.ledger:
+                child.abandon()
+
+    def _leave(self) -> None:
+        """An ended span stays in the tree while runs under it go on, so that they can be found."""
+        if (parent := self._parent) is not None and not self._children:
+            parent._children.pop(self, None)
+            if parent.state == "closed":
+                parent._leave()
 
     def _identify(self, metadata: Fields) -> Fields:
         self._id = self._id or unique_id()
@@ -265,12 +273,3 @@ async def _deliver(work: Callable[[], Awaitable[Any]], waiter: asyncio.Future[An
 def _cancel(task: asyncio.Task[None], waiter: asyncio.Future[Any]) -> None:
     task.cancel()
     waiter.cancel()
-
-
-async def wind_down(tasks: list[asyncio.Task[None]]) -> None:
-    """Give cancelled tasks a moment to run their `finally` blocks, and then forget them."""
-    for task in tasks:
-        # asyncio logs the collection of a stubborn task, and has no public way to turn that off.
-        task._log_destroy_pending = False  # type: ignore[attr-defined]
-    if not all(task.done() for task in tasks):
-        await asyncio.wait(tasks, timeout=_WIND_DOWN_SECONDS)

@@ -10,7 +10,7 @@ from ..usage import Usage
 
 @dataclass(slots=True)
 class ModelStep:
-    """One attempt to call a model. It has a `message` if the model replied."""
+    """One attempt to call a model. It has the `message` that the run kept, if any."""
 
     iteration: int
     attempt: int
@@ -69,6 +69,7 @@ class RejectionStep:
     phase: str
     observed: int
     limit: int
+    check: str | None = None
     kind: Literal["rejection"] = "rejection"
 
 
@@ -88,10 +89,16 @@ def model_time_ms(trace: Iterable[Step]) -> float:
 
 
 def tool_time_ms(trace: Iterable[Step]) -> float:
-    """Return the time during which any tool was running, so that parallel calls count once."""
-    spent = covered = 0.0
-    for step in trace:
-        if isinstance(step, ToolStep) and (end := step.started_ms + step.duration_ms) > covered:
-            spent += end - max(covered, step.started_ms)
-            covered = end
-    return spent
+    """Return the time during which any tool was running."""
+    steps = (step for step in trace if isinstance(step, ToolStep))
+    return covered((step.started_ms, step.started_ms + step.duration_ms) for step in steps)
+
+
+def covered(intervals: Iterable[tuple[float, float]]) -> float:
+    """Add up intervals that come in order of their starts. Overlaps count once."""
+    length = reached = 0.0
+    for start, end in intervals:
+        if end > reached:
+            length += end - max(start, reached)
+            reached = end
+    return length

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from .._checks import check_count, check_label, check_number
 from .._runtime.shared import SharedState
 from .names import resolve_model
-from .protocol import Model, ModelError
+from .prices import Listing, Pricer
+from .protocol import Binding, Model, ModelError
 
 
 @dataclass(frozen=True)
@@ -140,12 +141,17 @@ class Route(NamedTuple):
     retry: Retry
     rate_limits: tuple[RateLimit, ...]
     breaker: CircuitBreaker | None
-    priced: bool
+    binding: Binding | None = None
 
-    def for_run(self) -> "Route":
+    def start_run(self) -> "Route":
         """Return the route as one run uses it, with the credentials of this moment."""
-        bind = getattr(self.model, "for_run", None)
-        return self if bind is None else self._replace(model=bind())
+        start = getattr(self.model, "start_run", None)
+        return self if start is None else self._replace(binding=start())
+
+    @property
+    def prices(self) -> Pricer | Listing | None:
+        bound = self.binding.prices if self.binding else None
+        return getattr(self.model, "prices", None) or bound
 
 
 def plan_routes(model: Model | str, policies: Iterable[Policy]) -> list[Route]:
@@ -170,7 +176,6 @@ def plan_routes(model: Model | str, policies: Iterable[Policy]) -> list[Route]:
             retries[0] if retries else Retry(),
             tuple(policy for policy in policies if isinstance(policy, RateLimit)),
             breakers[0] if breakers else None,
-            hasattr(model, "prices"),
         )
     ]
     for policy in policies:

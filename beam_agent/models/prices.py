@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple, Protocol
 
 from .._checks import check_number
+from .._runtime.faults import FaultLog
 from .._runtime.forks import after_fork
 from ..usage import Usage
 
@@ -95,36 +96,40 @@ class _Listed:
 
 _lookups: dict[Listing, Future[Pricer | None]] = {}
 after_fork(_lookups.clear)
+_faults = FaultLog("Loading the price list", "beam_agent")
 
 
-def known_prices(model: object) -> Pricer | None:
-    """Return a model's prices if they are at hand, and otherwise start looking them up."""
-    prices: Pricer | Listing | None = getattr(model, "prices", None)
+def known_prices(prices: Pricer | Listing | None) -> Pricer | None:
+    """Return the prices if they are at hand. A `Listing` is, once `find_prices` has found it."""
     if not isinstance(prices, Listing):
         return prices
     lookup = _lookups.get(prices)
-    if lookup is None:  # Once, and in a thread: the list takes a third of a second to load.
-        lookup = _lookups[prices] = Future()
-        lookup.set_running_or_notify_cancel()  # So that one run's cancellation spares the others.
-        threading.Thread(target=_resolve, args=(prices, lookup), daemon=True).start()
-    return lookup.result() if lookup.done() else None
+    return lookup.result() if lookup and lookup.done() else None
 
 
-async def prices_of(model: object, patience_s: float | None = None) -> Pricer | None:
-    """Return a model's prices, or None if it has none or they aren't found in time."""
-    known, listing = known_prices(model), getattr(model, "prices", None)
-    if known is not None or not isinstance(listing, Listing):
-        return known
-    if not _lookups[listing].done():
-        await asyncio.wait([asyncio.wrap_future(_lookups[listing])], timeout=patience_s)
-    return known_prices(model)
+async def find_prices(
+    prices: Pricer | Listing | None, patience_s: float | None = None
+) -> Pricer | None:
+    """Return the prices, or None if there are none or they aren't found in time."""
+    if isinstance(prices, Listing):
+        lookup = _lookups.get(prices)
+        if lookup is None:  # Once, and in a thread: the list takes a third of a second to load.
+            lookup = Future()
+            lookup.set_running_or_notify_cancel()  # So that one run's cancellation spares others.
+            _lookups[prices] = lookup
+            threading.Thread(target=_resolve, args=(prices, lookup), daemon=True).start()
+        if not lookup.done():
+            await asyncio.wait([asyncio.wrap_future(lookup)], timeout=patience_s)
+    return known_prices(prices)
 
 
 def _resolve(listing: Listing, lookup: Future[Pricer | None]) -> None:
     try:
         lookup.set_result(_look_up(listing))
     except Exception as error:
-        lookup.set_exception(error)
+        _faults.report(error)
+        del _lookups[listing]  # The cause may pass, as a shortage of descriptors does.
+        lookup.set_result(None)
 
 
 def _look_up(listing: Listing) -> Pricer | None:

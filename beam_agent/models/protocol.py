@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from ..events import ModelErrorKind
 from ..messages import Message, ToolCall
 from ..usage import Usage
+from .prices import Listing, Pricer
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,12 +20,39 @@ class ToolSpec:
 
 
 @dataclass(slots=True)
+class Progress:
+    """What an attempt has had so far. A model keeps it current, in case it is cut short.
+
+    `usage` is what the provider has reported, and `output_tokens` about how much has arrived.
+    `prices` are those of the model that was really called, which a wrapper may not know.
+    """
+
+    usage: Usage | None = None
+    output_tokens: int = 0
+    prices: Pricer | None = None
+
+
+class Binding(Protocol):
+    """What a model's `start_run()` settled for one run, such as its credentials."""
+
+    @property
+    def prices(self) -> Pricer | Listing | None: ...
+
+
+@dataclass(slots=True)
 class Request:
-    """One attempt's input. `on_delta` is set when someone wants the text as it comes."""
+    """One attempt's input. To change it, in a hook or a wrapper, use `dataclasses.replace`.
+
+    `on_delta` is set when someone wants the text as it comes. `max_output_tokens` is set when the
+    reply has to be shorter than the model's own cap allows.
+    """
 
     messages: Sequence[Message]
     tools: Sequence[ToolSpec] = ()
     on_delta: Callable[[str], None] | None = None
+    max_output_tokens: int | None = None
+    binding: Binding | None = field(default=None, repr=False, compare=False)
+    progress: Progress | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(slots=True)
@@ -32,8 +60,7 @@ class Reply:
     """A model's whole answer to a request.
 
     A `finish_reason` of `length` or `content_filter` marks it as cut off. `provider_data` stays on
-    the reply's `Message`. `time_to_first_token` is in seconds. A `replayed` reply was paid for
-    before: it counts towards its run's limits, but not in events or a `Budget`.
+    the reply's `Message`. `time_to_first_token` is in seconds.
     """
 
     text: str = ""
@@ -42,15 +69,14 @@ class Reply:
     finish_reason: str | None = None
     provider_data: Any = field(default=None, repr=False)
     time_to_first_token: float | None = None
-    replayed: bool = False
 
 
 class Model(Protocol):
     """All that a model needs.
 
-    It may also have a `provider` label, `prices`, `max_output_tokens`, and a `for_run()` method
-    that returns the model for one run to use, or raises if no run can start. One that replays
-    may have `async can_replay(request)`, so that a spent `Budget` doesn't refuse a free reply.
+    It may also have a `provider` label, `prices`, `min_output_tokens` and `max_output_tokens`.
+    If it has a `start_run()` method, that returns a `Binding`, which comes back on each of the
+    run's requests, or raises if no run can start.
     """
 
     @property
@@ -69,9 +95,6 @@ class ModelError(Exception):
     `retry_after` is in seconds. `usage` is what the failed attempt was billed for: leave it out if
     that is nothing, and pass `Usage()` if it is unknown.
     """
-
-    received_tokens = 0
-    """About how much of a reply had come. Limits count it where `usage` has no output."""
 
     def __init__(
         self,

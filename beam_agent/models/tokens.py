@@ -16,32 +16,40 @@ def text_tokens(text: str) -> int:
     return wide + max(0, len(text) - wide + 3) // 4
 
 
+def delta_tokens(text: str) -> int:
+    """A stream's piece is mostly one token, so rounding each up would count nearly double."""
+    return max(1, len(text) // 4) if text.isascii() else text_tokens(text)
+
+
 def message_tokens(message: Message) -> int:
     calls = sum(_FRAMING + text_tokens(f"{c.name}{c.arguments}") for c in message.tool_calls)
     return _FRAMING + text_tokens(message.content) + calls
 
 
 class Estimator:
-    """Estimates a context that mostly grows, and corrects itself from reported prompt sizes."""
+    """Estimates a prompt that mostly grows, and corrects itself from reported prompt sizes."""
 
-    def __init__(self, tools: Sequence[ToolSpec]) -> None:
-        self.fixed = text_tokens(_json.dumps(tools).decode()) if tools else 0
-        self._context: list[Message] = []
-        self._counted = 0
-        self._raw = self.fixed
-        self._report: tuple[int, int] | None = None
-        self._slope = 1.0
+    tool_tokens = 0
+    _tools: Sequence[ToolSpec] = ()
+    _counted: Sequence[Message] = ()
+    _message_tokens = 0
+    _report: tuple[int, int] | None = None
+    _slope = 1.0
 
-    def raw(self, context: list[Message]) -> int:
+    def raw(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> int:
         """Return the uncorrected estimate. Only messages new since the last call are read."""
-        if context is not self._context:
-            self._context, self._counted, self._raw = context, 0, self.fixed
-        self._raw += sum(map(message_tokens, context[self._counted :]))
-        self._counted = len(context)
-        return self._raw
+        if tools is not self._tools:
+            self._tools = tools
+            self.tool_tokens = text_tokens(_json.dumps(tools).decode()) if tools else 0
+        messages, known = list(messages), len(self._counted)
+        if messages[:known] != self._counted:
+            self._message_tokens = known = 0
+        self._message_tokens += sum(map(message_tokens, messages[known:]))
+        self._counted = messages
+        return self.tool_tokens + self._message_tokens
 
-    def estimate(self, context: list[Message]) -> int:
-        raw = self.raw(context)
+    def estimate(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> int:
+        raw = self.raw(messages, tools)
         if self._report is None:
             return raw
         raw_then, reported = self._report
@@ -49,9 +57,9 @@ class Estimator:
             return reported * raw // raw_then
         return reported + round((raw - raw_then) * self._slope)
 
-    def correct(self, context: list[Message], reported: int) -> None:
+    def correct(self, messages: Sequence[Message], tools: Sequence[ToolSpec], size: int) -> None:
         """A report includes the server's own template, so only growth shows how dense text is."""
-        raw = self.raw(context)
+        raw = self.raw(messages, tools)
         if self._report is not None and (grown := raw - self._report[0]) >= _TELLING_GROWTH:
-            self._slope = min(4.0, max(1.0, (reported - self._report[1]) / grown))
-        self._report = raw, reported
+            self._slope = min(4.0, max(1.0, (size - self._report[1]) / grown))
+        self._report = raw, size

@@ -1,30 +1,19 @@
-"""Calling a user's function, so that whatever it does becomes a classified fault."""
+"""Calling a user's function, so that whatever it does becomes a classified failure."""
 
 from collections.abc import Callable
 from typing import Any
 
 from .._runtime.threads import invoke
-from .._text import describe, encodable, format_traceback
-from ..agent.verification import Rejected
+from .._text import encodable
+from ..guard.failures import Failure, Rejected
 from ..guard.spans import Abandoned, Span
-
-
-class Fault(Exception):
-    """Fails a stage or a pipeline."""
-
-    def __init__(self, error_type: str, reason: str, traceback: str | None = None) -> None:
-        self.error_type = error_type
-        self.reason = reason
-        self.traceback = traceback
 
 
 def blame(span: Span, error: BaseException, error_type: str, what: str) -> BaseException:
     """Return what to raise for an error from a user's code. Cancellation and Ctrl-C pass."""
     if isinstance(error, KeyboardInterrupt | GeneratorExit):
         return error
-    if not span.live:
-        return Abandoned()
-    return Fault(error_type, f"{what} raised: {describe(error)}", format_traceback(error))
+    return Failure.of(error, error_type, f"{what} raised") if span.live else Abandoned()
 
 
 async def call_unchecked(
@@ -40,8 +29,7 @@ async def call(
     span: Span, function: Callable[[Any], Any], argument: Any, error_type: str, what: str
 ) -> Any:
     result = await call_unchecked(span, function, argument, error_type, what)
-    if not span.live:  # It swallowed its cancellation.
-        raise Abandoned
+    span.check_live()  # It may have swallowed its cancellation.
     return result
 
 
@@ -54,7 +42,7 @@ async def objection(
         return None
     if verdict is False or isinstance(verdict, Rejected):
         return reason_of(verdict, what)
-    raise Fault(error_type, f"{what} returned {type(verdict).__name__}, not a bool or Rejected")
+    raise Failure(error_type, f"{what} returned {type(verdict).__name__}, not a bool or Rejected")
 
 
 def reason_of(rejection: object, what: str) -> str:

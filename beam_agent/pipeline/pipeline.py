@@ -13,24 +13,21 @@ from typing import Any, NamedTuple
 
 from .. import events
 from .._runtime.bridge import run_sync
-from .._runtime.threads import invoke
-from ..agent.state import MS
+from ..guard.failures import Failure
 from ..guard.ledger import Ledger
-from ..guard.spans import Abandoned, Fields, Span
-from .faults import Fault, call, call_unchecked, objection
-from .relay import Invoke, relay
+from ..guard.limits import MS
+from ..guard.spans import Fields, Span
+from .faults import call, call_unchecked, objection
 from .results import PipelineResult, StageResult
-from .stage_run import Share, StageRun
+from .stage_run import StageRun
 from .stages import Context, Phase, Stage, check_members, check_part
-
-_Labelled = tuple[Stage, Fields]
 
 
 class _Leg(NamedTuple):
-    """A phase's stages, in stretches that do or don't only block. Bare stages are a phase too."""
+    """A phase, and the labels of each of its stages. A stretch of bare stages is a phase too."""
 
     phase: Phase
-    stretches: list[tuple[bool, list[_Labelled]]]
+    labels: list[Fields]
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,11 +54,7 @@ class Pipeline:
         for named, members in groupby(self.stages, lambda member: isinstance(member, Phase)):
             for phase in members if named else [Phase(self.name, list(members))]:
                 place = {"pipeline": self.name, "phase": phase.name if named else None}
-                stretches = [
-                    (blocks, [(stage, {**place, "stage": stage.name}) for stage in stages])
-                    for blocks, stages in groupby(phase.stages, _only_blocks)
-                ]
-                legs.append(_Leg(phase, stretches))
+                legs.append(_Leg(phase, [{**place, "stage": each.name} for each in phase.stages]))
         _check_distinct("stage", [stage.name for leg in legs for stage in leg.phase.stages])
         _check_distinct("phase", [each.name for each in self.stages if isinstance(each, Phase)])
         object.__setattr__(self, "_legs", legs)
@@ -105,11 +98,11 @@ class _Walk:
             if gate is not None:
                 candidate = self._result(output)
                 if why := await objection(self.span, gate, candidate, "gate_failed", "the gate"):
-                    raise Fault("gate_failed", why)
-        except Fault as fault:
+                    raise Failure("gate_failed", why)
+        except Failure as failure:
             result = self._result(output)
-            result.error_type, result.error = fault.error_type, fault.reason
-            result.traceback = fault.traceback
+            result.error_type, result.error = failure.error_type, failure.reason
+            result.traceback = failure.traceback
             return result
         return self._result(output)
 
@@ -119,34 +112,26 @@ class _Walk:
             what = f"on_enter of {phase.name!r}"
             await call_unchecked(self.span, phase.on_enter, self._context(), "hook_failed", what)
         try:
-            if not self.span.live:  # Checked in here, as an on_enter that returned is owed on_exit.
-                raise Abandoned
+            self.span.check_live()  # In here, since an on_enter that returned is owed on_exit.
             await self._stages(leg)
         except GeneratorExit:
             raise
         except BaseException:
-            with suppress(Fault):  # The first failure is the one to report.
+            with suppress(Failure):  # The first failure is the one to report.
                 await self._exit(phase)
             raise
         await self._exit(phase)
 
     async def _stages(self, leg: _Leg) -> None:
-        ledger = Share(self.span.ledger, max_tokens=leg.phase.max_total_tokens)
-        for blocks, stages in leg.stretches:
-            if blocks and len(stages) > 1:
-                await relay(partial(self._stretch, stages, ledger))
-            else:
-                await self._stretch(stages, ledger, invoke)
-
-    async def _stretch(self, stages: list[_Labelled], ledger: Ledger, invoke: Invoke) -> None:
-        for stage, labels in stages:
-            result = await StageRun(stage, labels, self._context(), invoke).run(self.span, ledger)
+        ledger = Ledger(self.span.ledger, max_tokens=leg.phase.max_total_tokens, part=True)
+        for stage, labels in zip(leg.phase.stages, leg.labels, strict=True):
+            result = await StageRun(stage, labels, self._context()).run(self.span, ledger)
             self._results[stage.name] = result
             if result.error_type is None:
                 self._output = result.output
             elif stage.on_failure == "abort":
                 reason = f"the stage {stage.name!r} failed: {result.error}"
-                raise Fault("stage_failed", reason, result.traceback)
+                raise Failure("stage_failed", reason, result.traceback)
 
     async def _exit(self, phase: Phase) -> None:
         if phase.on_exit is None:
@@ -170,11 +155,6 @@ class _Walk:
             self.span.ledger.usage(),
             (monotonic_ns() - self.span.started) / MS,
         )
-
-
-def _only_blocks(stage: Stage) -> bool:
-    needs_loop = stage._is_async or stage.skip_if or stage.validate or stage.timeout_s is not None
-    return callable(stage.work) and not needs_loop
 
 
 def _check_distinct(kind: str, names: list[str]) -> None:

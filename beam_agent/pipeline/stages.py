@@ -1,11 +1,10 @@
 """The parts that a pipeline is made of, and what their functions take and return."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from .._checks import check_count, check_label, check_number
-from .._runtime.threads import is_async
 from ..agent.agent import Agent
 from .results import StageResult
 
@@ -57,8 +56,6 @@ class Stage:
     max_total_tokens: int | None = None
     on_failure: Literal["abort", "continue"] = "abort"
 
-    _is_async: bool = field(init=False, repr=False)
-
     def __post_init__(self) -> None:
         check_part(self, "goal", "skip_if", "validate")
         if not isinstance(self.work, Agent):
@@ -73,7 +70,6 @@ class Stage:
             check_number("timeout_s", self.timeout_s)
         if self.on_failure not in ("abort", "continue"):
             raise ValueError(f"on_failure is 'abort' or 'continue', not {self.on_failure!r}")
-        object.__setattr__(self, "_is_async", callable(self.work) and is_async(self.work))
 
 
 @dataclass(frozen=True, eq=False)

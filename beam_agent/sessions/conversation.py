@@ -46,7 +46,7 @@ class Conversation:
     def loose_ends(self) -> list[Message]:
         """Answer the calls of a resumed run that was never saved. They must not run again."""
         calls = self.suspended.pending if self.suspended and self.resuming else ()
-        return [Message("tool", _UNKNOWN, (), call.id) for call in calls]
+        return [Message("tool", _UNKNOWN, (), call.call_id) for call in calls]
 
     def after(self, run: Run, added: list[Message]) -> "Conversation":
         return replace(

@@ -47,7 +47,7 @@ class SessionMetrics:
         """Return what one run adds to its session."""
         usage = run.usage
         details = add_details({}, usage.details)
-        replies = [step for step in run.trace if isinstance(step, ModelStep) and step.message]
+        replies = [step for step in run.trace if isinstance(step, ModelStep) and step.finish_reason]
         waits = (step.time_to_first_token_ms for step in replies)
         return SessionMetrics(
             **{name: getattr(usage, _SOURCES.get(name, name)) or 0 for name in _COUNTS},

@@ -3,7 +3,7 @@
 import asyncio
 import builtins
 from collections.abc import AsyncGenerator, Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -12,21 +12,21 @@ from .._checks import check_count, check_label
 from .._runtime.bridge import run_sync
 from .._runtime.threads import in_thread
 from ..agent.agent import Agent
-from ..agent.loop import execute
-from ..agent.resume import resumed_state
-from ..agent.run import PendingCall, Run
-from ..agent.state import RunState
+from ..agent.execution import Execution
+from ..agent.options import RunOptions
+from ..agent.run import Run
 from ..agent.streaming import StreamItem, stream
+from ..guard.scope import Listener
 from ..messages import Message
+from ..tools.gate import PendingCall
 from .conversation import Conversation
-from .keeper import Keeper
+from .journal import Journal
 from .metrics import SessionMetrics
 
 if TYPE_CHECKING:
     from ..storage import StoreLike
     from .stored import SessionInfo
 
-_Start = Callable[[Conversation], RunState]
 _storage_loaded = False
 
 
@@ -41,10 +41,10 @@ class Session:
     fails, the `StoreError` has it as `run`.
     """
 
-    def __init__(self, agent: Agent, id: str, keeper: Keeper) -> None:
+    def __init__(self, agent: Agent, id: str, journal: Journal) -> None:
         self.agent = agent
         self.id = id
-        self._keeper = keeper
+        self._journal = journal
 
     @classmethod
     async def open(cls, agent: Agent, id: str, *, store: "StoreLike | None" = None) -> "Session":
@@ -53,14 +53,14 @@ class Session:
             raise TypeError(f"a session needs an Agent, not {type(agent).__name__}")
         id = check_label("a session's id", id)
         if store is None:
-            return cls(agent, id, Keeper())
+            return cls(agent, id, Journal())
         await _load_storage()
         from ..storage import Store, schema
-        from .stored import keeper_of
+        from .stored import journal_of
 
-        keeper = keeper_of(Store(store), schema.check_key("a session's id", id))
-        await keeper.refresh()
-        return cls(agent, id, keeper)
+        journal = journal_of(Store(store), schema.check_key("a session's id", id))
+        await journal.refresh()
+        return cls(agent, id, journal)
 
     @classmethod
     def open_sync(cls, agent: Agent, id: str, *, store: "StoreLike | None" = None) -> "Session":
@@ -82,26 +82,26 @@ class Session:
     @property
     def messages(self) -> builtins.list[Message]:
         """The whole conversation, uncompressed."""
-        return self._keeper.conversation.messages()
+        return self._journal.conversation.messages()
 
     @property
     def context(self) -> builtins.list[Message]:
         """What the next run gets as its history."""
-        return [*self._keeper.conversation.context]
+        return [*self._journal.conversation.context]
 
     @property
     def metrics(self) -> SessionMetrics:
-        return SessionMetrics() + self._keeper.conversation.metrics
+        return SessionMetrics() + self._journal.conversation.metrics
 
     @property
     def pending(self) -> tuple[PendingCall, ...]:
         """The calls that `resume` has to answer. Empty unless the session is suspended."""
-        run = self._keeper.conversation.waiting()
+        run = self._journal.conversation.waiting()
         return run.pending if run else ()
 
     async def run(self, goal: str, *, deps: Any = None, idempotency_key: str | None = None) -> Run:
         """`Agent.run`, with the conversation so far as its history."""
-        return await self._take_turn(partial(self._begin, goal, deps, idempotency_key))
+        return await self._run(goal, RunOptions(deps, idempotency_key))
 
     def run_sync(self, goal: str, **options: Any) -> Run:
         return run_sync(partial(self.run, goal, **options))
@@ -110,54 +110,82 @@ class Session:
         self, goal: str, *, deps: Any = None, idempotency_key: str | None = None
     ) -> AsyncGenerator[StreamItem, None]:
         """`run`, yielding what `Agent.stream` does. The `Run` comes last, once it is saved."""
-        return stream(partial(self._take_turn, partial(self._begin, goal, deps, idempotency_key)))
+        return stream(partial(self._run, goal, RunOptions(deps, idempotency_key)))
 
     async def resume(self, answers: Mapping[str, Any], *, deps: Any = None) -> Run:
-        """`Agent.resume` for the suspended run. Only one call succeeds, among all processes."""
-        return await self._take_turn(partial(self._go_on, answers, deps))
+        """`Agent.resume` for the suspended run. Only one call succeeds, among all processes.
+
+        If the run can't start, the session stays as it was, and takes the same answers again.
+        """
+        began, fault = False, None
+
+        async def begin() -> None:
+            nonlocal began, fault
+            try:
+                await self._journal.mark_resuming()
+            except Exception as error:
+                fault = error
+                raise
+            began = True
+
+        def used_the_answers(run: Run) -> bool:
+            return not fault and (began or run.tool_calls == len(answers))
+
+        async with self._turn() as before:
+            if (waiting := before.waiting()) is None:
+                raise SessionStateError(
+                    "the session isn't suspended; it may have been resumed already"
+                )
+            earlier = before.length - len(waiting.messages)
+            options = RunOptions(deps, earlier_messages=earlier, on_start=begin)
+            execution = self.agent.prepare_resume(waiting, answers, options)
+            run = await self._execute(execution, before, None, used_the_answers)
+        if fault:
+            raise fault
+        return run
 
     async def delete(self) -> None:
         """Remove the messages and the metrics. A later run starts afresh."""
-        await self._keeper.delete()
+        await self._journal.delete()
 
-    def _begin(self, goal: str, deps: Any, key: str | None, before: Conversation) -> RunState:
-        if before.waiting():
-            raise SessionStateError("the session is suspended: resume it before giving a new goal")
-        return self.agent._begin(goal, [*before.context, *before.loose_ends()], deps, key)
+    async def _run(self, goal: str, options: RunOptions, listener: Listener | None = None) -> Run:
+        async with self._turn() as before:
+            if before.waiting():
+                raise SessionStateError(
+                    "the session is suspended: resume it before giving a new goal"
+                )
+            options = options._replace(earlier_messages=before.length - len(before.context))
+            execution = self.agent.prepare(goal, [*before.context, *before.loose_ends()], options)
+            return await self._execute(execution, before, listener, lambda _: True)
 
-    def _go_on(self, answers: Mapping[str, Any], deps: Any, before: Conversation) -> RunState:
-        if (run := before.waiting()) is None:
-            raise SessionStateError("the session isn't suspended; it may have been resumed already")
-        state = resumed_state(self.agent, run, answers)
-        state.deps = deps
-        return state
-
-    async def _take_turn(
-        self, start: _Start, listener: Callable[[StreamItem], None] | None = None
-    ) -> Run:
+    def _turn(self) -> AbstractAsyncContextManager[Conversation]:
         limits = self.agent.guardrails
-        longest_s = (limits.max_execution_time_ms + limits.timeout_grace_ms) / 1000
-        async with self._keeper.turn(longest_s) as before:
-            state = start(before)
-            state.listener = listener
-            if state.answers:
-                await self._keeper.mark_resuming()
-            closing = before.loose_ends()
-            state.folded_away = before.length + len(closing) - len(state.history)
-            try:
-                run = await execute(state)
-            except asyncio.CancelledError:
-                # What a cancelled run had done and spent belongs to the session too.
-                state.close_calls("cancelled")
-                state.pending = ()
-                with suppress(Exception):  # The caller is owed its cancellation, not this error.
-                    await self._keeper.commit(before, state.to_run(), closing + state.new_messages)
-                raise
-            await self._keeper.commit(before, run, closing + run.new_messages)
+        return self._journal.turn((limits.max_execution_time_ms + limits.timeout_grace_ms) / 1000)
+
+    async def _execute(
+        self,
+        execution: Execution,
+        before: Conversation,
+        listener: Listener | None,
+        counts: Callable[[Run], bool],
+    ) -> Run:
+        async def save(run: Run) -> Run:
+            if counts(run):
+                await self._journal.commit(before, run, before.loose_ends() + run.new_messages)
             return run
 
+        try:
+            run = await execution.run(listener)
+        except asyncio.CancelledError:
+            # What a cancelled run had done and spent belongs to the session too.
+            with suppress(Exception):  # The caller is owed its cancellation, not this error.
+                if execution.scope:
+                    await save(execution.snapshot())
+            raise
+        return await save(run)
+
     def __repr__(self) -> str:
-        return f"Session(id={self.id!r}, turns={self._keeper.conversation.turns})"
+        return f"Session(id={self.id!r}, turns={self._journal.conversation.turns})"
 
 
 async def _load_storage() -> None:

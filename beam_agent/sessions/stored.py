@@ -14,28 +14,28 @@ from sqlalchemy import Connection
 from ..agent.run import Run
 from ..messages import Message
 from ..storage import Store, StoreError, sessions
+from ..storage.leases import renewing
 from ..storage.schema import check_key
 from .conversation import Conversation
-from .keeper import Keeper
+from .journal import Journal
 from .metrics import SessionMetrics
 from .records import catch_up, decode_metrics, encode
-from .renewal import renewing
 
 LEASE_SECONDS = 10.0
 """How long a dead process keeps others from its session. A live one renews in good time."""
 
-_in_use: "WeakValueDictionary[tuple[Store, str], StoredKeeper]" = WeakValueDictionary()
+_in_use: "WeakValueDictionary[tuple[Store, str], StoredJournal]" = WeakValueDictionary()
 
 
 @lru_cache(maxsize=128)
-def keeper_of(store: Store, id: str) -> "StoredKeeper":
-    """Return the process's one keeper. Recent ones stay, so that reopening reads only the news."""
-    return _in_use.setdefault((store, id), StoredKeeper(store, id))
+def journal_of(store: Store, id: str) -> "StoredJournal":
+    """Return the process's one journal. Recent ones stay, so that reopening reads only the news."""
+    return _in_use.setdefault((store, id), StoredJournal(store, id))
 
 
-class StoredKeeper(Keeper):
+class StoredJournal(Journal):
     _lease: sessions.Lease
-    _saving: bool
+    _saving = _marking = False
     _stuck: sessions.Lease | None = None
 
     def __init__(self, store: Store, id: str) -> None:
@@ -53,22 +53,28 @@ class StoredKeeper(Keeper):
     async def turn(self, longest_s: float) -> AsyncIterator[Conversation]:
         async with self.turnstile.admit():
             lease = self._lease = sessions.Lease(self._id, LEASE_SECONDS, self._stuck)
-            self._saving = False
+            self._saving = self._marking = False
             before = self.conversation = await self._take(lease)
             try:
-                with renewing(self._store, lease, longest_s):
+                with renewing(self._store, lease.renew, lease.seconds, longest_s):
                     yield before
-            except (Exception, asyncio.CancelledError) as error:
-                # A save outlasts cancellation, and needs the lease until it lands.
-                if not (self._saving and isinstance(error, asyncio.CancelledError)):
-                    try:
-                        await self._store.write(lease.release, durable=False)
-                    except StoreError:
-                        self._stuck = lease
+            except (Exception, asyncio.CancelledError):
+                await self._release(lease)
                 raise
+            await self._release(lease)
+
+    async def _release(self, lease: sessions.Lease) -> None:
+        if not self._saving:  # A save outlasts cancellation, and releases the lease as it lands.
+            try:
+                # A mark that nobody saw through may have landed, though no tool has started.
+                await self._store.write(partial(lease.release, unmark=self._marking), durable=False)
+            except StoreError:
+                self._stuck = lease
 
     async def mark_resuming(self) -> None:
+        self._marking = True
         await self._store.write(self._lease.mark_resuming)
+        self._marking = False
         await super().mark_resuming()
 
     async def commit(self, before: Conversation, run: Run, added: list[Message]) -> None:
@@ -78,7 +84,7 @@ class StoredKeeper(Keeper):
             self._saving = True
             await self._store.write(write)
         except StoreError as error:
-            error.run = run
+            self._saving, error.run = False, run
             raise
         self.conversation = after
 
@@ -110,7 +116,7 @@ class SessionInfo:
     _store: Store = field(repr=False)
 
     async def delete(self) -> None:
-        await keeper_of(self._store, self.id).delete()
+        await journal_of(self._store, self.id).delete()
 
 
 async def list_sessions(

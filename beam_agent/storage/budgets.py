@@ -1,98 +1,101 @@
-"""A budget's books, shared by every process that names it."""
+"""A budget's rows: what is spent, what calls in flight hold, and who has charged what.
 
-import math
-from functools import partial
+Amounts are pairs of tokens and nano-USD. A writer starts with `lock`, and so has the budget alone.
+"""
+
+import functools
+from collections.abc import Sequence
 from typing import Any
-from uuid import uuid4
 
 from sqlalchemy import BigInteger, Column, Connection, Table, bindparam, func, select
 
-from .schema import Key, check_key, metadata, now_ms, upsert
-from .store import Store, StoreLike
+from .expiry import KEEP_MS, sweep_sometimes
+from .schema import Key, metadata, now_ms, upsert
 
-budgets = Table(
-    "beam_agent_budgets",
-    metadata,
-    Column("name", Key, primary_key=True),
-    Column("tokens", BigInteger, nullable=False),
-    Column("cost", BigInteger, nullable=False),
-)
-holds = Table(
+Pair = tuple[int, int]
+
+
+def _table(name: str, *columns: Column[Any]) -> Table:
+    amounts = (Column(each, BigInteger, nullable=False) for each in ("tokens", "cost"))
+    return Table(name, metadata, *columns, *amounts)
+
+
+budgets = _table("beam_agent_budgets", Column("name", Key, primary_key=True))
+holds = _table(
     "beam_agent_budget_holds",
-    metadata,
     Column("budget", Key, primary_key=True),
     Column("id", Key, primary_key=True),
-    Column("tokens", BigInteger, nullable=False),
-    Column("cost", BigInteger, nullable=False),
     Column("expires_ms", BigInteger, nullable=False),
 )
+receipts = _table(
+    "beam_agent_budget_receipts",
+    Column("id", Key, primary_key=True),
+    Column("keep_until_ms", BigInteger, nullable=False, index=True),
+)
 
-_UNLIMITED = 2**63 - 1
-_number: Any = partial(bindparam, type_=BigInteger)
-_ours = holds.c.budget == bindparam("key")
-_SPENT = select(budgets.c.tokens, budgets.c.cost).where(budgets.c.name == bindparam("key"))
+_this, _its_holds = budgets.c.name == bindparam("key"), holds.c.budget == bindparam("key")
+_SPENT = select(budgets.c.tokens, budgets.c.cost).where(_this)
 _LOCK = _SPENT.with_for_update()
-_lapsed = select(holds.c.id).where(_ours, holds.c.expires_ms < now_ms())
-_EXPIRE = holds.delete().where(_ours, holds.c.id.in_(_lapsed.with_for_update(skip_locked=True)))
-_held = select(*(func.coalesce(func.sum(holds.c[n]), 0).label(n) for n in ("tokens", "cost")))
-_promised = _held.where(_ours).subquery()
-_wanted = select(
-    *(bindparam(name, type_=Key) for name in ("key", "hold")),
-    *(_number(name) for name in ("used", "paid")),
-    now_ms() + _number("ms"),
-).where(_promised.c.tokens < _number("tokens_left"), _promised.c.cost < _number("cost_left"))
-_HOLD = holds.insert().from_select(list(holds.c), _wanted).returning(holds.c.id)
-_RELEASE = holds.delete().where(_ours, holds.c.id == bindparam("hold"))
-_CHARGE = (
-    budgets.update()
-    .where(budgets.c.name == bindparam("key"))
-    .values(tokens=budgets.c.tokens + bindparam("used"), cost=budgets.c.cost + bindparam("paid"))
+_SET = budgets.update().where(_this)
+_RECEIPT = select(receipts.c.tokens, receipts.c.cost).where(receipts.c.id == bindparam("key"))
+_HELD = select(func.sum(holds.c.tokens), func.sum(holds.c.cost)).where(
+    _its_holds, holds.c.expires_ms >= now_ms()
+)
+_HOLD = holds.insert().values(expires_ms=now_ms() + bindparam("ms", type_=BigInteger))
+_RELEASE = holds.delete().where(
+    _its_holds, holds.c.id.in_(bindparam("ids", expanding=True)) | (holds.c.expires_ms < now_ms())
 )
 
 
-class StoredAccount:
-    """The `Account` of a `Budget` with a store. A hold lapses at its run's deadline."""
-
-    def __init__(self, store: StoreLike, name: object) -> None:
-        self._store = Store(store)
-        self._name = check_key("a budget's name", name)
-        self.identity = f"{self._name} in {self._store}"
-
-    async def spent(self) -> tuple[int, int]:
-        row = await self._store.read(lambda db: db.execute(_SPENT, {"key": self._name}).first())
-        return (row.tokens, row.cost) if row else (0, 0)
-
-    async def reserve(
-        self, amount: tuple[int, int], max_tokens: int | None, max_cost: int | None, seconds: float
-    ) -> str | None:
-        hold, key = uuid4().hex, {"key": self._name}
-
-        def try_to_hold(connection: Connection) -> str | None:
-            connection.execute(_EXPIRE, key)
-            # Every process waits on this lock, so as little as possible comes after it.
-            spent = self._lock(connection)
-            left = {"tokens_left": _left(max_tokens, spent.tokens)}
-            left["cost_left"] = _left(max_cost, spent.cost)
-            wanted = {"used": amount[0], "paid": amount[1], "ms": math.ceil(seconds * 1000)}
-            granted: str | None = connection.scalar(_HOLD, {**key, "hold": hold, **wanted, **left})
-            return granted
-
-        undo = partial(self._settle, hold, (0, 0))
-        return await self._store.write(try_to_hold, durable=False, undo=undo)
-
-    async def settle(self, hold: str, amount: tuple[int, int]) -> None:
-        await self._store.write(partial(self._settle, hold, amount))
-
-    def _settle(self, hold: str, amount: tuple[int, int], connection: Connection) -> None:
-        connection.execute(_RELEASE, {"key": self._name, "hold": hold})
-        connection.execute(_CHARGE, {"key": self._name, "used": amount[0], "paid": amount[1]})
-
-    def _lock(self, connection: Connection) -> Any:
-        while (spent := connection.execute(_LOCK, {"key": self._name}).first()) is None:
-            opening = upsert(connection, budgets).values(name=self._name, tokens=0, cost=0)
-            connection.execute(opening.on_conflict_do_nothing())
-        return spent
+def spent(connection: Connection, name: str) -> Pair:
+    return _pair(connection, _SPENT, name)
 
 
-def _left(limit: int | None, spent: int) -> int:
-    return _UNLIMITED if limit is None else min(limit - spent, _UNLIMITED)
+def held(connection: Connection, name: str) -> Pair:
+    return _pair(connection, _HELD, name)
+
+
+def receipt(connection: Connection, payer: str) -> Pair:
+    """Return the total of the payer's charges that have been stored."""
+    return _pair(connection, _RECEIPT, payer)
+
+
+def lock(connection: Connection, name: str) -> Pair:
+    """Wait for other writers, and return what is spent."""
+    while (row := connection.execute(_LOCK, {"key": name}).first()) is None:
+        opening = upsert(connection.dialect.name, budgets).values(name=name, tokens=0, cost=0)
+        connection.execute(opening.on_conflict_do_nothing())
+    return row.tokens, row.cost
+
+
+def record(connection: Connection, name: str, spent: Pair, payer: str, paid: Pair) -> None:
+    """Store the budget's new total, and with it the payer's."""
+    connection.execute(_SET, {"key": name, "tokens": spent[0], "cost": spent[1]})
+    values = {"id": payer, "tokens": paid[0], "cost": paid[1]}
+    connection.execute(_write_receipt(connection.dialect.name), values)
+    sweep_sometimes(connection, receipts)
+
+
+def hold(connection: Connection, name: str, wanted: Sequence[tuple[str, Pair, int]]) -> None:
+    """Add holds, each with its id, its amount and the milliseconds after which it lapses."""
+    rows = [
+        {"budget": name, "id": id, "tokens": tokens, "cost": cost, "ms": ms}
+        for id, (tokens, cost), ms in wanted
+    ]
+    connection.execute(_HOLD, rows)
+
+
+def release(connection: Connection, name: str, ids: Sequence[str]) -> None:
+    """Remove these holds, and those that dead processes have left."""
+    connection.execute(_RELEASE, {"key": name, "ids": ids})
+
+
+def _pair(connection: Connection, query: Any, key: str) -> Pair:
+    tokens, cost = connection.execute(query, {"key": key}).first() or (0, 0)
+    return int(tokens or 0), int(cost or 0)
+
+
+@functools.cache
+def _write_receipt(dialect: str) -> Any:
+    insert = upsert(dialect, receipts).values(keep_until_ms=now_ms() + KEEP_MS)
+    return insert.on_conflict_do_update(index_elements=["id"], set_=dict(insert.excluded))

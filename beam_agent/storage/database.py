@@ -99,7 +99,7 @@ class Database:
                 return
             version = self._run(migrations.version_of, "read")
             if self._read_only:
-                migrations.check_current(version)
+                migrations.check_readable(version)
             else:
                 with self._engine.connect() as connection:
                     self.backend.adopt(connection.connection.dbapi_connection)

@@ -46,7 +46,7 @@ def claim(leases: Sequence[Lease], connection: Connection) -> list[int | bytes |
 
     Return None for one that someone else holds.
     """
-    insert = upsert(connection, effects)
+    insert = upsert(connection.dialect.name, effects)
     taken = _upsert(
         connection,
         insert,
@@ -74,7 +74,7 @@ def renew(lease: Lease, connection: Connection) -> None:
 
 def finish(leases: Sequence[Lease], connection: Connection) -> list[bytes]:
     """Store each result, unless its effect has one already. Return whichever is stored."""
-    insert = upsert(connection, effects)
+    insert = upsert(connection.dialect.name, effects)
     first = func.coalesce(effects.c.result, insert.excluded.result)
     stored = {
         row.id: row.result for row in _upsert(connection, insert, leases, set_={"result": first})

@@ -26,7 +26,7 @@ def search(owner: str, prefix: str, limit: int, connection: Connection) -> dict[
 
 
 def save(owner: str, values: Mapping[str, bytes], connection: Connection) -> None:
-    insert = upsert(connection, longterm)
+    insert = upsert(connection.dialect.name, longterm)
     connection.execute(
         insert.on_conflict_do_update(
             index_elements=longterm.primary_key, set_={"value": insert.excluded.value}

@@ -24,7 +24,7 @@ def find(id: str, connection: Connection) -> bytes | None:
 def keep(id: str, value: bytes, connection: Connection) -> bytes:
     """Store `value`, unless another worker was first. Return whichever is stored."""
     sweep_sometimes(connection, replays)
-    insert = upsert(connection, replays).values(keep_until_ms=now_ms() + KEEP_MS)
+    insert = upsert(connection.dialect.name, replays).values(keep_until_ms=now_ms() + KEEP_MS)
     added = insert.on_conflict_do_nothing().returning(replays.c.id)
     if connection.scalar(added, {"id": id, "value": value}):
         return value

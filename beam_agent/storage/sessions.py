@@ -93,16 +93,18 @@ class Lease:
         if taken := connection.execute(_TAKE, self._taking).first():
             return taken
         zeros = dict.fromkeys(("turns", "length", "updated_ms", "held_until_ms"), 0)
-        new = upsert(connection, heads).values(id=self._id, epoch=uuid4().hex, resuming=False)
+        new = upsert(connection.dialect.name, heads).values(
+            id=self._id, epoch=uuid4().hex, resuming=False
+        )
         connection.execute(new.values(zeros).on_conflict_do_nothing())
         return connection.execute(_TAKE, self._taking).first()
 
     def renew(self, connection: Connection) -> None:
         connection.execute(_RENEW, self._timed)
 
-    def release(self, connection: Connection) -> None:
+    def release(self, connection: Connection, unmark: bool = False) -> None:
         connection.execute(heads.delete().where(*_held, heads.c.turns == 0), self._mine)
-        connection.execute(_RELEASE, self._mine)
+        connection.execute(_RELEASE.values(resuming=False) if unmark else _RELEASE, self._mine)
 
     def mark_resuming(self, connection: Connection) -> None:
         _check_held(connection.execute(_RESUME, self._mine).rowcount)

@@ -40,14 +40,10 @@ class Attachment:
 
     def detach(self) -> bool:
         """Return False if it had already gone. A successor with the same id is left alone."""
-        global _routes
-        with _lock:
-            if self not in _routes.attached:
-                return False
-            _routes = _Routes(tuple(other for other in _routes.attached if other is not self))
-        if self._on_detach:
+        removed = _remove(self)
+        if removed and self._on_detach:
             self._on_detach()
-        return True
+        return removed
 
     def __enter__(self) -> Self:
         return self
@@ -184,16 +180,32 @@ def takes(function: Callable[..., object], count: int) -> bool:
     return True
 
 
-def _evict(attachment: Attachment, event: str, error: BaseException) -> None:
-    if not attachment.detach():
-        return
+def _remove(attachment: Attachment) -> bool:
+    global _routes
+    with _lock:
+        if attachment not in _routes.attached:
+            return False
+        _routes = _Routes(tuple(other for other in _routes.attached if other is not attachment))
+    return True
+
+
+def _log(attachment: Attachment, what: str, error: BaseException) -> None:
     # As text and unchained: the exception that the emitter was handling may hold a tool's content.
-    logging.getLogger("beam_agent.telemetry").error(
-        "Handler %r failed on %s and was detached\n%s",
-        attachment.id,
-        event,
-        "".join(traceback.format_exception(error, chain=False)).rstrip(),
-    )
+    text = "".join(traceback.format_exception(error, chain=False)).rstrip()
+    logging.getLogger("beam_agent.telemetry").error("Handler %r %s\n%s", attachment.id, what, text)
+
+
+def _evict(attachment: Attachment, event: str, error: BaseException) -> None:
+    if not _remove(attachment):
+        return
+    _log(attachment, f"failed on {event} and was detached", error)
+    try:
+        if attachment._on_detach:
+            attachment._on_detach()
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as second:
+        _log(attachment, "failed in on_detach too", second)
     execute(
         HANDLER_FAILURE,
         {"system_time": time.time_ns(), "monotonic_time": time.monotonic_ns(), "count": 1},

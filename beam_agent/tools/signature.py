@@ -1,21 +1,35 @@
 """A function's parameters as a JSON Schema, and a model's arguments as keyword arguments."""
 
+import dataclasses
 import functools
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Annotated, Any, NotRequired
 
 import docstring_parser
-from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, with_config
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PydanticUserError,
+    RootModel,
+    Secret,
+    SecretBytes,
+    SecretStr,
+    TypeAdapter,
+    ValidationError,
+    with_config,
+)
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from typing_extensions import TypedDict
 
+from .. import _json
 from .._text import clip
 from ..models.protocol import ToolSpec
-from .tool import Tool, ToolContext
+from .context import ToolContext
 
 _ANY_OBJECT = TypeAdapter(dict[str, Any])
 
@@ -23,31 +37,46 @@ _ANY_OBJECT = TypeAdapter(dict[str, Any])
 class Signature:
     """`parse` turns JSON text into keyword arguments, or raises `ValidationError`."""
 
-    def __init__(self, tool: Tool) -> None:
-        inner = inspect.unwrap(getattr(tool.function, "func", tool.function))
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        description: str | None,
+        schema: dict[str, Any] | None,
+    ) -> None:
+        inner = inspect.unwrap(getattr(function, "func", function))
         doc = docstring_parser.parse(inspect.getdoc(inner) or "")
         self.context_parameter: str | None = None
-        if tool.parameters is None:
+        # What a partial has bound is the application's to decide, never the model's.
+        bound = function.keywords if isinstance(function, functools.partial) else {}
+        adapter = _ANY_OBJECT
+        if schema is None:
             notes = {note.arg_name: note.description for note in doc.params}
-            adapter, schema = _compile(tool.name, self._fields(tool, inner, notes))
-        else:
-            adapter, schema = _ANY_OBJECT, tool.parameters
-        description = (doc.description or "") if tool.description is None else tool.description
-        self.spec = ToolSpec(tool.name, description.strip(), schema)
+            open = [
+                p for p in inspect.signature(function).parameters.values() if p.name not in bound
+            ]
+            adapter, schema = _compile(name, self._fields(name, inner, open, notes))
+        elif bound:
+            raise TypeError(f"the model could override the keywords bound in {name!r}")
+        description = (doc.description or "") if description is None else description
+        self.spec = ToolSpec(name, description.strip(), schema)
         self.parse: Callable[[Any], dict[str, Any]] = adapter.validator.validate_json
         self.explain = explain
-        if tool.parameters is not None and _bound(tool):
-            raise TypeError(f"the model could override the keywords bound in {tool.name!r}")
 
-    def _fields(self, tool: Tool, inner: Any, notes: dict[str, str | None]) -> dict[str, Any]:
-        bound = _bound(tool)
+    @staticmethod
+    def show(arguments: dict[str, Any]) -> str:
+        """Return validated arguments as JSON, or raise `ValueError` if they have no such form."""
+        return _json.dumps(_plain(arguments)).decode()
+
+    def _fields(
+        self, tool: str, inner: Any, parameters: list[inspect.Parameter], notes: dict[str, Any]
+    ) -> dict[str, Any]:
         fields = {}
-        for name, parameter in inspect.signature(tool.function).parameters.items():
-            if name in bound:
-                continue
+        for parameter in parameters:
+            name = parameter.name
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-                raise TypeError(f"the tool {tool.name!r} can't be given {name!r} by name")
-            hint = _resolve(tool.name, inner, parameter)
+                raise TypeError(f"the tool {tool!r} can't be given {name!r} by name")
+            hint = _resolve(tool, inner, parameter)
             if any((typing.get_origin(h) or h) is ToolContext for h in (hint, *_options(hint))):
                 self.context_parameter = name
             else:
@@ -55,9 +84,24 @@ class Signature:
         return fields
 
 
-def _bound(tool: Tool) -> dict[str, Any]:
-    """What a partial has bound is the application's to decide, never the model's."""
-    return tool.function.keywords if isinstance(tool.function, functools.partial) else {}
+def _plain(value: Any) -> Any:
+    """Reach the values themselves. A model's own serializer may mask, alter or leave out some."""
+    if isinstance(value, RootModel):
+        return _plain(value.root)
+    if isinstance(value, BaseModel):
+        aliases = {name: each.alias for name, each in type(value).model_fields.items()}
+        value = {aliases.get(name) or name: each for name, each in value}
+    elif dataclasses.is_dataclass(value):
+        value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    elif isinstance(value, Secret | SecretStr | SecretBytes):
+        value = value.get_secret_value()
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, set | frozenset):  # Sorted, so that every process shows the same.
+        return sorted(map(_plain, value), key=repr)
+    if isinstance(value, Iterator):
+        raise ValueError("showing an iterator would use it up")
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
 def explain(error: ValueError) -> str:

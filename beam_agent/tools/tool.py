@@ -4,45 +4,24 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, field, fields, replace
-from time import monotonic_ns
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, overload, runtime_checkable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import TYPE_CHECKING, Any, Protocol, overload, runtime_checkable
 
 from .. import _json
 from .._checks import check_number
 from .._runtime.threads import is_async
 from .._text import encodable
 from ..models.protocol import ToolSpec
-from ..usage import NANO
 
 if TYPE_CHECKING:
     from .signature import Signature
 
-_Deps = TypeVar("_Deps")
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-
-
-Outcome = tuple[str, str | None]
-"""A call's result, and its error type."""
 
 
 class ToolError(Exception):
     """Raise it in a tool to hand its message to the model, which may then try something else."""
-
-
-@dataclass(frozen=True, slots=True)
-class ToolContext(Generic[_Deps]):
-    """Given to a tool that has a parameter of this type. The model never sees that parameter."""
-
-    deps: _Deps
-    idempotency_key: str
-    _deadline: float = field(repr=False)
-
-    @property
-    def time_left_s(self) -> float:
-        """Seconds until the run's time limit or the tool's own timeout, whichever is first."""
-        return max(0.0, (self._deadline - monotonic_ns()) / NANO)
 
 
 @dataclass(frozen=True)
@@ -81,7 +60,7 @@ class Tool:
     def signature(self) -> "Signature":
         from .signature import Signature
 
-        return Signature(self)
+        return Signature(self.function, self.name, self.description, self.parameters)
 
     @functools.cached_property
     def is_async(self) -> bool:
@@ -96,14 +75,44 @@ class Tool:
         return replace(self, function=functools.partial(self.function, instance))
 
     def __getstate__(self) -> dict[str, Any]:
-        # Pickle finds a function by name, and a decorator has given that name to its Tool.
-        inner: Any = getattr(self.function, "func", self.function)
+        state = {each.name: getattr(self, each.name) for each in fields(self)}
+        function: Any = self.function
+        inner = getattr(function, "func", function)
         holder: Any = sys.modules.get(getattr(inner, "__module__", ""))
         for part in getattr(inner, "__qualname__", "").split("."):
             holder = getattr(holder, part, None)
         if isinstance(holder, Tool) and holder.function is inner:
-            inner.__qualname__ += ".function"
-        return {each.name: getattr(self, each.name) for each in fields(self)}
+            found = _CalledOnLoad(holder._get_function)
+            bound = function is not inner and functools.partial(
+                found, *function.args, **function.keywords
+            )
+            state["function"] = bound or found
+        return state
+
+    @functools.cached_property
+    def _get_function(self) -> Callable[[], Any]:
+        """Pickle finds a function by its name, which `@tool` has taken. It can find this one."""
+        function = self.function
+
+        def get() -> Any:
+            return function
+
+        get.__module__ = function.__module__
+        get.__qualname__ = f"{function.__qualname__}._get_function"
+        return get
+
+
+class _CalledOnLoad:
+    """Pickles as whatever `get()` returns on the other side."""
+
+    def __init__(self, get: Callable[[], Any]) -> None:
+        self._get = get
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._get()(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._get, ()
 
 
 @overload
@@ -119,13 +128,14 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     return Tool(function, **options)
 
 
-def render(result: object) -> Outcome:
+def render(result: object) -> str:
     """Return a tool's string, or else its result's JSON."""
-    if isinstance(result, str):
-        return encodable(str(result)), None
-    if isinstance(result, ToolError):
-        return encodable(f"Error: {result}"), "tool_error"
-    return _json.dumps(result).decode(), None
+    return encodable(str(result)) if isinstance(result, str) else _json.dumps(result).decode()
+
+
+def materialized(result: object) -> object:
+    """Read a result that can be read only once."""
+    return list(result) if isinstance(result, Iterator) else result
 
 
 @runtime_checkable
@@ -145,7 +155,6 @@ class Toolbox(dict[str, Tool]):
                 raise ValueError(f"two tools are named {each.name!r}")
             self[each.name] = each
         self.specs: tuple[ToolSpec, ...] = tuple(each.signature.spec for each in self.values())
-        self.pauses = any(each.needs_approval or each.side_effect for each in self.values())
 
     def require(self, names: Iterable[str]) -> None:
         if missing := [name for name in names if name not in self]:

@@ -54,20 +54,21 @@ def test_a_bad_limit_is_named_at_construction(limits):
         ({"max_tool_calls": 2}, 3, 2, ("max_tool_calls", "before_tool", 2, 2, "count")),
         ({"max_parallel_tools": 0}, 1, 0, ("max_tool_calls", "before_tool", 0, 0, "count")),
         ({"max_total_tokens": 0}, 0, 0, ("max_total_tokens", "before_step", 0, 0, "token")),
-        ({"max_total_tokens": 40}, 3, 2, ("max_total_tokens", "before_tool", 45, 40, "token")),
-        ({"max_cost_usd": 4e-5}, 2, 1, ("max_cost", "before_tool", 40_000, 40_000, "nano_usd")),
+        ({"max_total_tokens": 400}, 3, 2, ("max_total_tokens", "before_tool", 450, 400, "token")),
+        ({"max_cost_usd": 5e-4}, 2, 1, ("max_cost", "before_tool", 500_000, 500_000, "nano_usd")),
         ({"max_repeats": 2}, 3, 3, ("max_repeats", "before_step", 2, 2, "count")),
         ({"max_repeats": 0}, 2, 2, ("max_repeats", "before_step", 1, 0, "count")),
     ],
 )
 async def test_a_limit_ends_a_loop_with_one_rejection(limits, turns, calls, expected, seen):
-    run = await looping(prices=Prices(1, 2), **limits)
+    run = await looping(usage=Usage(50, 100), prices=Prices(1, 2), **limits)
     assert (run.iterations, run.tool_calls, rejection(seen)) == (turns, calls, expected)
     assert run.error_type == f"{expected[0]}_reached"
 
 
 async def test_an_answer_on_the_last_allowed_turn_passes(seen):
-    assert (await looping(ADD, "3", max_iterations=2, max_tool_calls=1, max_total_tokens=16)).ok
+    limits = {"max_iterations": 2, "max_tool_calls": 1, "max_total_tokens": 300}
+    assert (await looping(ADD, "3", usage=Usage(50, 100), **limits)).ok
     assert not seen.named("guardrail.rejected")
 
 

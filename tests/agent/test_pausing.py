@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from beam_agent import Agent, Guardrails, Rejected, Run, ToolContext, ToolError, tool
+from beam_agent import Agent, Guardrails, Rejected, Reply, Run, ToolContext, ToolError, Usage, tool
 from beam_agent.testing import ScriptedModel, call
 from tests.support.checks import add, assert_spans_pair, assert_valid_transcript, python
 
@@ -66,7 +66,7 @@ async def test_a_run_resumes_from_json_in_another_process():
     run = await agent(PAY).run("go")
     program = """
         import sys
-        from beam_agent import Run
+        from beam_agent import Run, Reply, Usage
         from tests.agent.test_pausing import agent, answer, asyncio, results
         run = Run.from_json(sys.argv[1])
         print(results(asyncio.run(agent("done").resume(run, answer(run, True))))[0])
@@ -122,10 +122,10 @@ async def test_wrong_answers_are_refused_before_anything_runs(seen):
 
 @pytest.mark.parametrize(
     "limits",
-    [{"max_iterations": 3}, {"max_tool_calls": 2}, {"max_total_tokens": 40}, {"max_repeats": 1}],
+    [{"max_iterations": 3}, {"max_tool_calls": 2}, {"max_total_tokens": 2500}, {"max_repeats": 1}],
 )
 async def test_limits_span_all_the_parts_of_a_run(limits):
-    banker = agent(*[call("mail", to="x")] * 9, limits=limits)
+    banker = agent(*[Reply("", [call("mail", to="x")], Usage(100, 900))] * 9, limits=limits)
     run, parts = await banker.run("go"), 1
     while run.pending:
         run, parts = await banker.resume(Run.from_json(run.to_json()), answer(run, "ok")), parts + 1

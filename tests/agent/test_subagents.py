@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from beam_agent import Agent, Guardrails, ToolContext, telemetry, tool
+from beam_agent import Agent, Guardrails, ToolContext, Usage, telemetry, tool
 from beam_agent.testing import ScriptedModel, call
 from tests.support.checks import MARKER, add, assert_spans_pair
 
@@ -41,9 +41,9 @@ async def test_a_childs_usage_rolls_up_once(wrap, seen):
 
 @both_ways
 async def test_a_looping_child_gets_only_the_tokens_that_its_parent_has_left(wrap):
-    child = helper(ADD)
-    run = await parent(wrap(child), max_total_tokens=90).run("go")
-    assert (len(child.model.requests), run.usage.total_tokens) == (5, 90)
+    child = helper(ADD, usage=Usage(50, 150))
+    run = await parent(wrap(child), max_total_tokens=1015).run("go")
+    assert (len(child.model.requests), run.usage.total_tokens) == (5, 1015)
     assert run.error_type == "max_total_tokens_reached"
 
 
@@ -92,7 +92,7 @@ async def test_an_abandoned_tool_can_start_no_child(seen):
 
 
 @pytest.mark.parametrize("divisor", [1, 0])
-async def test_work_that_outlives_its_tool_starts_runs_of_its_own(divisor, seen):
+async def test_work_that_outlives_its_run_starts_runs_of_its_own(divisor, seen):
     tasks = []
 
     async def later(goal):
@@ -103,7 +103,7 @@ async def test_work_that_outlives_its_tool_starts_runs_of_its_own(divisor, seen)
         tasks.append(asyncio.create_task(later(goal)))
         return 1 / divisor
 
-    await parent(tool(spawn, name="helper"), max_total_tokens=20).run("go")
+    await parent(tool(spawn, name="helper")).run("go")
     assert (await tasks[0]).ok
     assert not any("parent_run_id" in event.metadata for event in seen)
 

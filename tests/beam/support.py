@@ -17,8 +17,8 @@ from beam_agent import Usage
 from beam_agent.beam import AgentConfig, Approval, RunAgent, ToolResult
 from beam_agent.beam.keyed.lanes import Lane, Lanes
 from beam_agent.beam.keyed.machine import next_tick_ms
-from beam_agent.beam.keyed.pickling import dumps
 from beam_agent.beam.keyed.state import Answered, Arrival, KeyState, Tick
+from beam_agent.beam.pickling import dumps
 from beam_agent.testing import FunctionModel
 
 IN_PROCESS = ["fn_api", "bundles"]

@@ -124,10 +124,12 @@ class TestTokenBudget:
                 continue
         return Complete()
 
-    @pytest.mark.parametrize(("limit", "reasons"), [(30, []), (29, ["budget_exceeded"])])
+    @pytest.mark.parametrize(
+        ("limit", "reasons"), [(300, []), (299, ["budget_exceeded"]), (200, ["budget_exceeded"])]
+    )
     @pytest.mark.parametrize("kind", ["function", "agent"])
     def test_trips_when_exceeded_and_on_a_replay_too(self, kind, limit, reasons):
-        model = ScriptedModel([call("add", a=1, b=2), "3"])
+        model = ScriptedModel([call("add", a=1, b=2), "3"], usage=Usage(60, 90))
         config = AgentConfig(max_tokens_per_activation=limit)
         agent = Agent(model, tools=[add])
         if kind == "function":
@@ -135,7 +137,7 @@ class TestTokenBudget:
         first = Key(agent, config).send("go")
         for key in (first, Key(agent, config, first.place).send("go")):
             assert [error.reason for error in key.errors] == reasons
-        assert len(model.requests) == 2
+        assert len(model.requests) == (1 if limit == 200 else 2)  # Its prompt would not fit.
 
     def test_stops_further_calls_and_estimates_unknown_usage(self):
         model = ScriptedModel(["word " * 100], usage=None, repeat=True)
@@ -143,9 +145,9 @@ class TestTokenBudget:
         assert (error.reason, len(model.requests)) == ("budget_exceeded", 1)
 
     def test_starts_afresh_on_a_resume(self):
-        model = ScriptedModel([call("add", a=1, b=2), "3"])
+        model = ScriptedModel([call("add", a=1, b=2), "3"], usage=Usage(60, 90))
         agent = Agent(model, tools=[tool(add, side_effect=True)])
-        key = Key(agent, AgentConfig(max_tokens_per_activation=15)).send("go")
+        key = Key(agent, AgentConfig(max_tokens_per_activation=160)).send("go")
         key.send(ToolResult(key.intents[0].intent_id, 3))
         assert (key.errors, key.values[0].answer) == ([], "3")
 

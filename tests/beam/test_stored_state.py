@@ -11,11 +11,10 @@ from types import SimpleNamespace
 import pytest
 
 from beam_agent import Agent, Message, Reply, Run, Usage
-from beam_agent.beam import AgentConfig, Approval, Complete, RunCoder, ToolResult
-from beam_agent.beam.keyed import values
-from beam_agent.beam.keyed.pickling import dumps, loads
+from beam_agent.beam import AgentConfig, Approval, Complete, RunCoder, ToolResult, values
 from beam_agent.beam.keyed.state import KeyState
 from beam_agent.beam.keyed.transform import _admit
+from beam_agent.beam.pickling import dumps, loads
 from beam_agent.testing import call
 from tests.golden import cast
 from tests.golden.cast import FOLDER, Parcel, clerk, model
@@ -107,7 +106,7 @@ def test_our_classes_come_back_whole_with_shared_and_circular_references():
 def test_every_public_dataclass_is_stored_by_name_or_is_known_to_be_no_value():
     behaviours = """Agent AgentConfig AnthropicMessages CircuitBreaker Complete Context Custom
         Fallback Ollama OpenAIChat OpenAIResponses Phase Pipeline RateLimit Retry Stage Suspend Tool
-        ToolContext"""
+        ModelContext ToolContext"""
     for package in ("", ".beam", ".models", ".pipeline"):
         module = importlib.import_module(f"beam_agent{package}")
         for name in set(module.__all__) - set(behaviours.split()):

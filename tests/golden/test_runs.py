@@ -50,8 +50,10 @@ async def test_an_approved_side_effect_then_waits_for_its_result_under_the_same_
     name, agent = "approval_and_result", clerk(model("Wired."))
     [stored] = read_json(f"run_{name}.json")["pending"]
     run = await agent.resume(stored_run(name), {stored["id"]: True})
-    assert_holds(run.pending, [stored | {"waits_for": "result"}])
-    run = await agent.resume(run, {stored["id"]: "sent"})
+    id = run.pending[0].id
+    assert id != stored["id"]
+    assert_holds(run.pending, [stored | {"id": id, "waits_for": "result"}])
+    run = await agent.resume(run, {id: "sent"})
     assert [message.content for message in run.new_messages] == ["sent", "Wired."]
 
 

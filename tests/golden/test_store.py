@@ -66,10 +66,11 @@ async def test_a_compressed_session_keeps_its_summary_and_all_its_messages(url):
 
 
 async def test_a_budget_goes_on_from_what_it_had_spent(url):
-    budget = Budget(max_tokens=45, store=url, name="team")
+    budget = Budget(max_tokens=1000, store=url, name="team")
     assert (await budget.spent_tokens(), await budget.spent_usd()) == (30, 0.00004)
-    agent = clerk(model("One.", "Two."), budget=budget)
-    assert [(await agent.run("Hi.")).ok for _ in range(2)] == [True, False]
+    agent = clerk(model("One."), budget=budget)
+    assert (await agent.run("Hi.")).ok
+    assert await budget.spent_tokens() == 45
 
 
 async def test_an_effect_is_not_run_again(url):

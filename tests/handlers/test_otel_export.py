@@ -62,7 +62,8 @@ def test_the_command_line_exports_as_the_environment_says(server):
 def test_a_bad_collector_holds_up_neither_runs_nor_the_exit(collector_is):
     program = """
         from beam_agent import Agent
-        from beam_agent.handlers import _worker, otel
+        from beam_agent.handlers import otel
+        from beam_agent.handlers.toolkit import _worker
         from beam_agent.testing import ScriptedModel
         _worker.FLUSH_SECONDS = 0.3
         otel.attach_from_environment()

@@ -73,7 +73,7 @@ def test_a_hanging_sink_blocks_neither_put_nor_close(caplog):
 def test_exit_flushes_within_a_limit_and_a_fork_delivers_only_its_own():
     done = python("""
         import multiprocessing, os, threading, warnings
-        from beam_agent.handlers import _worker
+        from beam_agent.handlers.toolkit import _worker
         warnings.filterwarnings("ignore", ".*multi-threaded")
         _worker.FLUSH_SECONDS = 1
         stuck = _worker.Worker("stuck", lambda batch: threading.Event().wait())

@@ -7,7 +7,7 @@ import json
 import pytest
 from aiohttp import web
 
-from beam_agent import Guardrails, Message, TextDelta, ToolCall, Usage
+from beam_agent import Guardrails, Message, TextDelta, ToolCall
 from beam_agent.models import OpenAIChat
 from tests.support import wire
 from tests.support.checks import ROOT
@@ -146,7 +146,8 @@ async def test_a_server_that_ignores_the_stream_flag_still_works(format, server,
 async def test_missing_usage_stays_unknown(format, server, agent_for):
     server.script = [{**wire.whole(format, "hi"), "usage": None}]
     run = await agent_for(format).run("go")
-    assert (run.ok, run.usage) == (True, Usage())
+    assert (run.ok, run.usage.total_tokens, run.usage.complete) == (True, None, False)
+    assert run.usage.estimated_tokens > 0
 
 
 async def test_a_history_from_another_provider_is_sendable(server, agent_for):

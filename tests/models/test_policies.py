@@ -24,12 +24,13 @@ def labels(seen, name, *fields):
 async def test_transient_faults_are_retried_with_a_span_each(server, agent_for, seen):
     server.script = [fails(429), fails(500), fails(529), resets, says("ok")]
     run = await agent_for(attempts=5).run("go")
-    assert (run.ok, run.iterations, run.metrics["total_tokens"], run.usage.complete) == (
+    assert (run.ok, run.iterations, run.metrics["total_tokens"]) == (True, 1, [15])
+    # Only the request whose connection was reset may have been billed.
+    assert [step.usage is not None for step in run.trace if step.kind == "model"][2:] == [
+        False,
         True,
-        1,
-        [15],
         True,
-    )
+    ]
     assert labels(seen, "model.stop", "attempt", "error_type") == [
         (1, "rate_limited"),
         (2, "server_error"),
@@ -92,7 +93,7 @@ async def test_backoff_doubles_with_jitter_up_to_its_cap_and_is_no_overhead(seen
 
 async def test_failed_attempts_that_were_billed_count_against_the_limit():
     model = ScriptedModel([ModelError("connection", usage=Usage(60, 0))], repeat=True)
-    limits = Guardrails(max_total_tokens=100)
+    limits = Guardrails(max_total_tokens=150)
     run = await Agent(model, policies=[Retry(9, 0)], guardrails=limits).run("go")
     assert (run.error_type, run.usage.input_tokens) == ("max_total_tokens_reached", 120)
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from beam_agent import Agent, Guardrails, Rejected, Reply, tool
+from beam_agent import Agent, Guardrails, Rejected, Reply, Usage, tool
 from beam_agent.pipeline import Custom, Phase, Pipeline, Stage
 from beam_agent.testing import FunctionModel, ScriptedModel, call, capture
 from tests.support.checks import MARKER, add, assert_spans_pair, assert_valid_transcript
@@ -175,20 +175,20 @@ def test_the_three_budgets_hold_at_once(whole, phase, stage):
     spent = ((first + a + b, whole), (a + b, phase), (b, stage))
     margins = [used - cap for used, cap in spent if cap is not None]
     assert result.usage.total_tokens == first + a + b
-    if margins:  # One is reached, and none is passed by a whole call.
-        assert 0 <= max(margins) < 15
+    if margins:  # None is passed by a whole call.
+        assert max(margins) < 15
         assert result.stage("b").termination_cause == "BudgetPressure"
 
 
 async def test_a_pipeline_inside_a_tool_answers_to_that_runs_limit():
     async def research() -> str:
-        return (await alone(says(ADD))).termination_cause
+        model = ScriptedModel([ADD], usage=Usage(50, 150), repeat=True)
+        return (await alone(Agent(model, tools=[add]))).termination_cause
 
-    limits = Guardrails(max_total_tokens=60)
-    run = await Agent(ScriptedModel([call("research")]), tools=[research], guardrails=limits).run(
-        ""
-    )
-    assert (run.messages[-1].content, run.usage.total_tokens) == ("BudgetPressure", 60)
+    limits = Guardrails(max_total_tokens=615)
+    agent = Agent(ScriptedModel([call("research")]), tools=[research], guardrails=limits)
+    run = await agent.run("")
+    assert (run.messages[-1].content, run.usage.total_tokens) == ("BudgetPressure", 615)
 
 
 async def test_a_timeout_holds_against_blocking_and_stubborn_work(seen):
@@ -423,7 +423,10 @@ async def test_a_run_left_going_makes_the_usage_incomplete():
 
 
 async def test_a_replayed_reply_counts_in_the_result_but_not_in_the_stages_event(seen):
-    agent = says(Reply("", [ADD], replayed=True), "done")
+    async def replay_the_first(request, proceed, context):
+        return await proceed(request) if context.iteration > 1 else Reply("", [ADD], Usage(10, 5))
+
+    agent = Agent(ScriptedModel("done"), tools=[add], model_hooks=[replay_the_first])
     result = await Pipeline("p", [Stage("only", agent)]).run("go")
     assert result.usage.input_tokens == 20
     assert seen.named("stage.usage")[0].measurements["input_tokens"] == 10

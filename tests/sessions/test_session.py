@@ -42,9 +42,9 @@ def reload(place):
     async def reload(session):
         if place is None:
             return session
-        keeper = stored.StoredKeeper(Store(place), session.id)
-        await keeper.refresh()
-        return Session(session.agent, session.id, keeper)
+        journal = stored.StoredJournal(Store(place), session.id)
+        await journal.refresh()
+        return Session(session.agent, session.id, journal)
 
     return reload
 

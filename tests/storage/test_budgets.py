@@ -1,11 +1,9 @@
 import asyncio
 import pickle
-import time
 
 import pytest
 
 from beam_agent import Agent, Budget, Usage
-from beam_agent.guard.budget import Amount
 from beam_agent.models import Prices
 from beam_agent.testing import ScriptedModel, call
 from tests.support.stores import race, sql
@@ -45,13 +43,20 @@ def test_processes_spend_one_budget_exactly(store_url):
     assert sum(map(int, race(2, code, store_url))) == 30
 
 
-async def test_a_dead_process_s_hold_lapses(store):
-    budget = Budget(max_tokens=100, store=store, name="team")
-    await budget.spent_tokens()
-    started = time.monotonic()
-    assert await budget.account.reserve(Amount(100, 0), 100, None, 0.2)
-    assert (await spender(budget).run("go")).ok
-    assert time.monotonic() - started >= 0.19
+async def test_a_dead_process_s_hold_lapses(store_url):
+    code = """
+        import os, sys
+        from beam_agent import Agent, Budget, Guardrails
+        from beam_agent.testing import FunctionModel
+        budget = Budget(max_tokens=100, store=sys.argv[1], name="team")
+        limits = Guardrails(max_execution_time_ms=2000, timeout_grace_ms=0)
+        print(flush=True); input()
+        Agent(FunctionModel(lambda _: os._exit(0)), budget=budget, guardrails=limits).run_sync("go")
+    """
+    race(1, code, store_url)
+    run = await spender(Budget(max_tokens=100, store=store_url, name="team")).run("go")
+    assert (run.ok, run.trace[0].reason) == (True, "budget")
+    assert run.trace[0].duration_ms > 200
 
 
 @pytest.mark.parametrize("after_s", [0, 0.001, 0.05])

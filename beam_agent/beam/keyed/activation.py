@@ -10,21 +10,24 @@ from time import monotonic_ns
 from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
 
 from ..._checks import check_count
+from ..._runtime.tasks import cancels_this_task
 from ..._text import describe
 from ...agent.run import RunError
-from ...agent.startup import start_hook
-from ...agent.state import MS, RunState
-from ...guard.limits import digest
+from ...guard.amounts import Amount
+from ...guard.hooks import Hook
+from ...guard.limits import MS, Guardrails, digest
+from ...guard.scope import Host, host
+from ...guard.steps import RejectionStep
 from ..coder import RunCoder
-from ..meter import Meter
+from ..meter import cost_of, timed_steps
+from ..pickling import loads
 from . import memory
 from .config import AgentConfig
 from .keys import key_to_text
-from .pickling import loads
-from .records import Reason, ToolIntent
+from .records import Approval, Reason, ToolIntent
 from .replay import Replay
-from .replies import replaying
-from .report import Report
+from .replies import replay_reply
+from .report import activation_labels, trace_events
 from .state import Ending, Failed, Succeeded, Suspension, Work
 
 if TYPE_CHECKING:
@@ -64,28 +67,33 @@ class Behaviour(memory.Compacts, Protocol):
 
 
 class Activation:
-    """`place` names the job, the key and the window. The behaviour sets `state`, its run's."""
+    """`place` names the job, the key and the window, and `id` this activation of it."""
+
+    _token_limit: int | None = None
 
     def __init__(self, config: AgentConfig, place: str, key: Any, work: Work) -> None:
         self.config = config
         self.key = key
         self.work = work
-        self.scope = digest(place, work.turn)
+        self.id = digest(place, work.turn)
         self.events: list[Any] = []
         self.memory: dict[str, Any] = {}
         self.snapshot: Any = None
-        self.state: RunState | None = None
+        self._place = place
         self._store = cast("Store | None", config.store)
-        self._replay = Replay(self.scope, self._store)
-        self._trace_id = digest(place, "trace", work.first_turn)
+        self._replay = Replay(self.id, self._store)
+        self._host = Host([Hook(partial(replay_reply, self._replay), "replay", True)])
         self._intents: dict[str, ToolIntent] = {}
         self._repeats: Counter[str] = Counter()
 
-    @property
-    def token_cap(self) -> int | None:
-        """The limit as a guardrail, which trips on being reached and not on being exceeded."""
-        limit = self.config.max_tokens_per_activation
-        return None if limit is None else limit + 1
+    def limited(self, limits: Guardrails, spent_tokens: int = 0) -> Guardrails:
+        """Add the activation's limit on tokens to a run's, which may have spent some before."""
+        if self.config.max_tokens_per_activation is None:
+            return limits
+        self._token_limit = spent_tokens + self.config.max_tokens_per_activation
+        if limits.max_total_tokens is not None and limits.max_total_tokens < self._token_limit:
+            return limits
+        return replace(limits, max_total_tokens=self._token_limit)
 
     @cached_property
     def longterm(self) -> "LongTerm":
@@ -101,21 +109,34 @@ class Activation:
         origin = work.digest() if self.config.job_id else f"{work.past} {work.seq}"
         return LongTerm(self._store, owner, self._replay, origin)
 
-    def intend(self, kind: Literal["tool", "approval"], name: str, arguments: str) -> str:
-        """Draft an intent. Its id covers its arguments, so different calls never share one."""
+    def intend(
+        self, kind: Literal["tool", "approval"], name: str, arguments: str, gated: bool = False
+    ) -> str:
+        """Draft an intent. Its id covers its arguments, so different calls never share one.
+
+        A `gated` one needs a yes of its own, among the answers that this activation resumes with.
+        """
         values = json.loads(arguments)
-        call = json.dumps([kind, name, values], sort_keys=True)
-        self._repeats[call] += 1
-        id = digest(self.scope, call, self._repeats[call])
+        call = _canonical(kind, name, values)
+        nth = self._repeats[call] + 1
+        if gated:
+            asker = digest(self._place, self.work.turn - 1)
+            asked = digest(asker, _canonical("approval", name, values), nth)
+            answer = next((each for each in self.work.answers if each.intent_id == asked), None)
+            if not (isinstance(answer, Approval) and answer.approved):
+                raise PermissionError(
+                    f"the tool {name!r} needs approval: call request_approval with the same "
+                    "arguments, suspend, and act on the yes when the activation resumes"
+                )
+        self._repeats[call] = nth
+        id = digest(self.id, call, nth)
         self._intents[id] = ToolIntent(id, self.key, name, values, 0, kind)
         return id
 
     async def run(self, behaviour: Behaviour) -> Ending:
         """Return an ending whatever the behaviour does. Only the caller's cancellation raises."""
-        report = Report(self._trace_id, self.scope, self.work)
-        meter = Meter()
-        start_hook.set(partial(self._watch, meter))
-        timeout_ms = self.config.activation_timeout_ms
+        started, timeout_ms = monotonic_ns(), self.config.activation_timeout_ms
+        host.set(self._host)
         ending: Ending
         try:
             async with asyncio.timeout(timeout_ms / 1000) as timeout:
@@ -123,17 +144,25 @@ class Activation:
             if "longterm" in vars(self):  # Past the timeout, since a write can't be taken back.
                 ending = ending._replace(upserts=await self.longterm._flush())
         except BaseException as error:
-            if cast("asyncio.Task[Any]", asyncio.current_task()).cancelling():
+            if cancels_this_task(error):
                 raise
-            late = timeout.expired() or monotonic_ns() - meter.started >= timeout_ms * MS
+            late = timeout.expired() or monotonic_ns() - started >= timeout_ms * MS
             ending = self._failure(error, late)
-        if self.state:  # A function's own run, which has all its tools, never meets the hook.
-            meter.include(self.state)
-        return report.finish(ending, meter, self.state)
+        return self._measured(ending, started)
 
-    def _watch(self, meter: Meter, run: RunState) -> None:
-        meter.watch(run)
-        run.routes = replaying(run.routes, self._replay, meter.calls)
+    def _measured(self, ending: Ending, started: int) -> Ending:
+        ended, scopes, work = monotonic_ns(), self._host.scopes, self.work
+        steps = timed_steps(scopes)
+        iterations = scopes[0].iterations - scopes[0].used.iterations if scopes else 0
+        trace = scopes[0].trace if scopes else []
+        if isinstance(ending, Failed) and ending.run:  # It may be a run inside the function's.
+            trace = ending.run.trace
+        trace_id = digest(self._place, "trace", work.first_turn)
+        labels = activation_labels(work, ending)
+        return ending._replace(
+            cost=cost_of(steps, ended - started, iterations, trace),
+            traces=trace_events(trace_id, self.id, (started, ended), labels, steps),
+        )
 
     async def _draft(self, behaviour: Behaviour) -> Succeeded:
         work = self.work
@@ -190,20 +219,32 @@ class Activation:
     def _timeout_ms(self, given: int | None) -> int:
         return self.config.suspension_timeout_ms if given is None else given
 
-    def _overspent(self) -> int:
-        """Return the tokens consumed, replayed ones included, if they exceed the limit."""
-        tokens = self.state.ledger.tokens - self.state.prior.tokens if self.state else 0
-        return tokens if self.token_cap is not None and tokens >= self.token_cap else 0
+    def _overspent(self) -> str | None:
+        """Say how `max_tokens_per_activation` was passed or stopped a call, if it was or did."""
+        limit, scopes = self.config.max_tokens_per_activation, self._host.scopes
+        if limit is None or not scopes:
+            return None
+        tokens = Amount.charged_for(scopes[0].ledger.usage()).tokens
+        if tokens > limit:
+            return f"{tokens} tokens against a limit of {limit}"
+        steps = (step for scope in scopes for step in scope.trace)
+        stops = [(step.guardrail, step.limit) for step in steps if isinstance(step, RejectionStep)]
+        if ("max_total_tokens", self._token_limit) in stops:
+            return f"{tokens} tokens left too few to go on, under a limit of {limit}"
+        return None
 
     def _failure(self, error: BaseException, late: bool) -> Failed:
         config = self.config
         run = error.run if isinstance(error, RunError) else None
         if run and run.output is not None:  # An error is pickled, and a typed output may not be.
             run = RunCoder().decode(RunCoder().encode(run))
-        if tokens := self._overspent():
-            detail = f"{tokens} tokens against a limit of {config.max_tokens_per_activation}"
+        if detail := self._overspent():
             return Failed(Reason.BUDGET_EXCEEDED, detail, run)
         if late:
             detail = f"still busy after {config.activation_timeout_ms} ms"
             return Failed(Reason.ACTIVATION_TIMEOUT, detail, run)
         return Failed(Reason.ACTIVATION_ERROR, str(error) if run else describe(error), run)
+
+
+def _canonical(kind: str, name: str, arguments: object) -> str:
+    return json.dumps([kind, name, arguments], sort_keys=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,21 +9,21 @@ from apache_beam.coders.coders import FastPrimitivesCoder
 
 from ... import _json
 from ..._checks import check_label
+from ..._runtime.threads import invoke
 from ..._text import describe
-from ..._threads import invoke
-from ...agent import reports
-from ...agent.agent import Agent
-from ...agent.calls import run_calls
-from ...agent.run import Run, RunError
-from ...agent.startup import start_up
-from ...agent.state import Failure, RunState
-from ...guard.limits import Guardrails
-from ...guard.steps import ModelStep
-from ...guard.turn import ask_model
+from ...agent.run import RunError, run_in
+from ...guard.failures import Failure
+from ...guard.limits import Guardrails, call_key
+from ...guard.replies import with_usable_ids
+from ...guard.scope import Scope
+from ...guard.turn import Turn, start_routes
 from ...messages import Message, ToolCall, check_transcript
-from ...models.protocol import Reply, Request
+from ...models.policies import Route, plan_routes
+from ...models.protocol import Reply
+from ...models.tokens import Estimator
+from ...tools.executor import Executor
 from ...tools.signature import explain
-from ...tools.tool import Outcome, Tool, Toolbox, ToolError
+from ...tools.tool import Tool, Toolbox, Toolset
 from .activation import Activation, Complete, Suspend
 from .config import AgentConfig, Compactor
 from .memory import Packed, drop_oldest
@@ -38,16 +37,6 @@ ActivationFunction = Callable[["Context"], Awaitable[Complete | Suspend]]
 _CODER = FastPrimitivesCoder()
 
 
-class _Step(RunState):
-    """One call of the loop's own machinery. Each has a state to itself, so calls may overlap."""
-
-    value: Any = None
-
-    def render(self, result: object) -> Outcome:
-        self.value = result
-        return super().render(result) if isinstance(result, ToolError) else ("", None)
-
-
 class Context:
     """What an activation function works with. Nothing done here lasts unless it returns.
 
@@ -55,7 +44,9 @@ class Context:
     again, with `resumed` true, the `snapshot` that it left, and `answers` by intent id.
     """
 
-    def __init__(self, activation: Activation, run: RunState) -> None:
+    def __init__(
+        self, activation: Activation, scope: Scope, routes: list[Route], tools: Toolbox
+    ) -> None:
         work = activation.work
         self.key: Any = activation.key
         self.seq: int = work.seq
@@ -63,8 +54,9 @@ class Context:
         self.resumed: bool = work.snapshot is not None
         self.snapshot: Any = activation.snapshot
         self.answers: dict[str, Answer] = {answer.intent_id: answer for answer in work.answers}
-        self._activation = activation
-        self._run = run
+        self._activation, self._scope = activation, scope
+        self._routes, self._tools = routes, tools
+        self._estimator = Estimator()
 
     @property
     def memory(self) -> dict[str, Any]:
@@ -81,34 +73,27 @@ class Context:
         """Return the model's reply, or raise `RunError`. `tools` are names to offer it."""
         messages = [Message("user", prompt)] if isinstance(prompt, str) else list(prompt)
         check_transcript(messages)
-        with self._step(messages) as step:
-            step.tools = Toolbox(map(self._tool, tools))
-            await start_up(step)
-            step.check_spending("before_step")
-            step.iteration = self._run.iteration
-            self._run.iteration += 1
-            said = await ask_model(step)
-            step.check_spending("before_step")
-        done = next(
-            s for s in reversed(step.trace) if isinstance(s, ModelStep) and s.message is said
-        )
-        return Reply(
-            said.content, said.tool_calls, done.usage, done.finish_reason, said.provider_data
-        )
+        scope, specs = self._scope, Toolbox(map(self._tool, tools)).specs
+        with self._as_run_error(messages):
+            routes = await self._start_routes()
+            scope.check_spending("before_step")
+            turn = Turn(scope, routes, self._estimator)
+            used_ids = {call.id for message in messages for call in message.tool_calls}
+            said = with_usable_ids(await turn.ask(messages, specs), len(messages), used_ids)
+            step = turn.conclude(said)
+        calls, data = said.tool_calls, said.provider_data
+        return Reply(said.content, calls, step.usage, step.finish_reason, data)
 
     async def run_tool(self, name: str, /, **arguments: Any) -> Any:
         """Return what a read-only tool returns. Raise its `ToolError`, or `RunError` on a crash."""
         tool = self._tool(name)
         if tool.side_effect or tool.needs_approval:
             raise ValueError(f"the tool {name!r} isn't read-only; send it out with ctx.act")
-        self._run.tool_calls += 1
-        call = ToolCall(f"c{self._run.tool_calls:08x}", name, _json.dumps(arguments).decode())
-        with self._step([]) as step:
-            step.calls, step.key = [call], self._activation.scope
-            await run_calls(step)
-        if result := step.new_messages[0].content:  # Only a failure has text; see `_Step`.
-            raise ToolError(result.removeprefix("Error: "))
-        return step.value
+        scope = self._scope
+        call = ToolCall(f"c{scope.tool_calls + 1:08x}", name, _json.dumps(arguments).decode())
+        key_of = partial(call_key, self._activation.id, scope.iterations, 0)
+        with self._as_run_error([]):
+            return await Executor(scope, self._tools, key_of).run(call)
 
     def act(self, name: str, /, **arguments: Any) -> str:
         """Ask for a side effect, on `.intents` once this activation commits. Return its id."""
@@ -119,68 +104,57 @@ class Context:
         return self._intend("approval", name, arguments)
 
     def _intend(self, kind: Literal["tool", "approval"], name: str, arguments: object) -> str:
-        text = _json.dumps(arguments).decode()
-        if kind == "tool" and (tool := self._run.tools.get(name)):
+        text, gated = _json.dumps(arguments).decode(), False
+        if kind == "tool" and (tool := self._tools.get(name)):
+            gated = tool.needs_approval
             try:
                 tool.signature.parse(text)
             except ValueError as error:
                 raise ValueError(f"invalid arguments for {name!r}: {explain(error)}") from None
-        return self._activation.intend(kind, check_label("a tool's name", name), text)
+        return self._activation.intend(kind, check_label("a tool's name", name), text, gated)
 
     def _tool(self, name: str) -> Tool:
-        if name not in self._run.tools:
+        if name not in self._tools:
             raise LookupError(f"AgentConfig.tool_registry has no tool named {name!r}")
-        return self._run.tools[name]
+        return self._tools[name]
+
+    async def _start_routes(self) -> list[Route]:
+        try:
+            if not self._routes:
+                raise LookupError("call_model needs a model: set AgentConfig(model=...)")
+            return await start_routes(self._scope, self._routes)
+        except Exception as error:
+            raise Failure.to_start(error) from None
 
     @contextmanager
-    def _step(self, messages: list[Message]) -> Iterator[_Step]:
-        run, step = self._run, _Step(self._run.agent, messages)
-        step.span, step.ledger, step.started = run.span, run.ledger, run.started
-        step.trace, step.iteration = run.trace, run.iteration
+    def _as_run_error(self, messages: list[Message]) -> Iterator[None]:
         try:
-            yield step
+            yield
         except Failure as failure:
-            step.close_calls(failure.error_type)
-            raise RunError(step.to_run(failure)) from None
-        except BaseException:
-            step.interrupt()
-            step.close_calls("cancelled")
-            raise
-
-
-class _NoModel:
-    name = "none"
-
-    def for_run(self) -> None:
-        raise LookupError("call_model needs a model: set AgentConfig(model=...)")
-
-    async def chat(self, request: Request) -> Reply:
-        raise NotImplementedError
+            run = run_in(self._scope, failure)
+            run.history = messages
+            raise RunError(run) from None
 
 
 class Function:
     """To handlers, each call of the function is one run, with its model and tool spans inside."""
 
     def __init__(self, function: ActivationFunction, config: AgentConfig) -> None:
-        self._function = function
-        self._host = Agent(
-            config.model or _NoModel(),
-            tools=config.tool_registry,
-            policies=config.policies,
-            guardrails=Guardrails(max_execution_time_ms=config.activation_timeout_ms),
-        )
-        if self._host._toolsets:
+        if any(isinstance(each, Toolset) for each in config.tool_registry):
             raise TypeError("tool_registry takes functions and tools; give a toolset to an Agent")
+        self._function, self._config = function, config
+        self._routes = plan_routes(config.model, config.policies) if config.model else []
+        self._tools = Toolbox(config.tool_registry)
+        self._limits = Guardrails(max_execution_time_ms=config.activation_timeout_ms)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Function, (self._function, self._config)
 
     async def __call__(self, activation: Activation) -> object:
-        run = activation.state = RunState(self._host, [])
-        if activation.token_cap is not None:
-            run.limits = replace(run.limits, max_total_tokens=activation.token_cap)
-        run.open()
-        result = await run.span.guard(partial(self._function, Context(activation, run)), None)
-        status: Any = "suspended" if isinstance(result, Suspend) else "finished"
-        summary = Run(status, iterations=run.iteration, tool_calls=run.tool_calls)
-        run.span.stop(reports.run_stop, summary)
+        scope = Scope(None, activation.limited(self._limits))
+        context = Context(activation, scope, self._routes, self._tools)
+        result = await scope.span.guard(partial(self._function, context), None)
+        scope.close("suspended" if isinstance(result, Suspend) else "finished")
         if isinstance(result, Complete):
             _check_output(result.value)
         return result

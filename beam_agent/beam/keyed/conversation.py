@@ -4,21 +4,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..._threads import invoke
+from ..._runtime.threads import invoke
 from ...agent.agent import Agent
 from ...agent.compression import exchanges_to_fold, fold, lay_out
-from ...agent.loop import execute
-from ...agent.resume import resumed_state
-from ...agent.run import Checkpoint, PendingCall, Run
-from ...agent.state import RunState
-from ...agent.verification import Rejected
+from ...agent.execution import Execution
+from ...agent.options import RunOptions
+from ...agent.run import Checkpoint, Run
+from ...guard.failures import Rejected
 from ...messages import Message
+from ...tools.gate import PendingCall
 from ...tools.tool import ToolError, render
+from ..values import from_data, to_data
 from .activation import Activation, Complete, Suspend
 from .config import Compactor
 from .memory import Packed, pack, unpack
 from .records import Answer, Approval
-from .values import from_data, to_data
 
 Goal = Callable[[list[Any]], str]
 """Makes one goal of an activation's events."""
@@ -36,7 +36,7 @@ class _Pause(NamedTuple):
 
 
 def join_events(events: list[Any]) -> str:
-    return "\n\n".join(render(event)[0] for event in events)
+    return "\n\n".join(map(render, events))
 
 
 class Conversation:
@@ -45,17 +45,7 @@ class Conversation:
         self._goal = goal
 
     async def __call__(self, activation: Activation) -> Complete | Suspend:
-        state = self._state(activation)
-        if (cap := activation.token_cap) is not None:
-            cap, own = state.prior.tokens + cap, state.limits.max_total_tokens
-            cap = cap if own is None else min(cap, own)
-            state.limits = replace(state.limits, max_total_tokens=cap)
-        activation.state = state
-        try:
-            run = await execute(state)
-        except BaseException:
-            state.close_calls("cancelled")  # Puts the calls that were cut short in the trace.
-            raise
+        run = await self._prepare(activation).run()
         if run.checkpoint is None:
             activation.memory[_MESSAGES] = to_data(run.raise_for_error().context)
             return Complete(run)
@@ -65,9 +55,11 @@ class Conversation:
                 "approval" if kind == "approval" else "tool", call.name, call.arguments
             )
         # With stand-in results, the conversation can go on even if this run never does.
-        stand_ins = [Message("tool", _NO_RESULT, (), call.id) for call in run.pending]
+        stand_ins = [Message("tool", _NO_RESULT, (), call.call_id) for call in run.pending]
         activation.memory[_MESSAGES] = to_data(run.context + stand_ins)
-        return Suspend(to_data(_Pause(run.pending, run.checkpoint, state.goal)))
+        index = run.checkpoint.goal_index
+        goal = None if index is None else run.context[index]
+        return Suspend(to_data(_Pause(run.pending, run.checkpoint, goal)))
 
     def shrink(self, packed: Packed, before: Mapping[str, bytes], room: int) -> Packed:
         """Fold the oldest exchanges into a summary, as the agent's own compression would."""
@@ -85,17 +77,19 @@ class Conversation:
         kept = await invoke(compactor, memory | {_MESSAGES: _messages(memory)})
         return kept | {_MESSAGES: to_data(_messages(kept))} if isinstance(kept, dict) else kept
 
-    def _state(self, activation: Activation) -> RunState:
-        messages = _messages(activation.memory)
+    def _prepare(self, activation: Activation) -> Execution:
+        agent, messages = self._agent, _messages(activation.memory)
         if activation.snapshot is None:
-            goal = self._goal(activation.events)
-            return self._agent._begin(goal, messages, None, activation.scope)
+            limits = activation.limited(agent.guardrails)
+            options = RunOptions(idempotency_key=activation.id, guardrails=limits)
+            return agent.prepare(self._goal(activation.events), messages, options)
         pause = from_data(_Pause, activation.snapshot)
         messages = messages[: -len(pause.pending)]
         checkpoint = replace(pause.checkpoint, goal_index=_last_index(messages, pause.goal))
         run = Run("suspended", history=messages, pending=pause.pending, checkpoint=checkpoint)
         answers = zip(pause.pending, activation.work.answers, strict=True)
-        return resumed_state(self._agent, run, {call.id: _verdict(a) for call, a in answers})
+        options = RunOptions(guardrails=activation.limited(agent.guardrails, checkpoint.tokens))
+        return agent.prepare_resume(run, {call.id: _verdict(a) for call, a in answers}, options)
 
 
 def _messages(memory: dict[str, Any]) -> list[Message]:

@@ -17,12 +17,12 @@ from apache_beam.utils.timestamp import Timestamp
 from apache_beam.utils.windowed_value import WindowedValue
 
 from ...guard.limits import digest
+from ..pickling import loads
 from .activation import Behaviour
 from .config import AgentConfig
 from .keys import key_from_text
 from .lanes import Lane, Lanes, Moves
 from .machine import next_tick_ms
-from .pickling import loads
 from .records import answer_from_data
 from .state import Answered, Arrival, EndOfInput, Input, KeyState, Tick, Watermark
 

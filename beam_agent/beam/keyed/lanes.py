@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ..flight import Flight
+from ..overlap import Jobs
 from .activation import Activation, Behaviour
 from .config import AgentConfig
 from .machine import Effects, step
@@ -32,7 +32,7 @@ class Lanes:
     def __init__(self, behaviour: Behaviour, config: AgentConfig) -> None:
         self._behaviour = behaviour
         self._config = config
-        self._flight: Flight[Lane, Ending] = Flight()
+        self._jobs: Jobs[Lane, Ending] = Jobs()
         self._backlog = 0
         self._turns: dict[Any, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -41,18 +41,18 @@ class Lanes:
         lane.inbox.append(input)
         self._backlog += 1
         yield from self._advance(lane)
-        yield from self._land(self._config.concurrency - 1)
+        yield from self._collect(self._config.concurrency - 1)
         while self._backlog > MAX_BACKLOG:
-            yield from self._commit(*self._flight.next())
+            yield from self._commit(*self._jobs.next())
 
     def finish(self) -> Moves:
-        return self._land(0)
+        return self._collect(0)
 
     def cancel(self) -> None:
-        self._flight.cancel()
+        self._jobs.cancel()
 
-    def _land(self, leaving: int) -> Moves:
-        for lane, ending in self._flight.land(leaving):
+    def _collect(self, leaving: int) -> Moves:
+        for lane, ending in self._jobs.ended(leaving):
             yield from self._commit(lane, ending)
 
     def _commit(self, lane: Lane, ending: Ending) -> Moves:
@@ -68,7 +68,7 @@ class Lanes:
         lane.state, effects = step(self._config, lane.key, lane.state, input)
         if work := lane.state.running:
             activation = Activation(self._config, lane.state.place, lane.key, work)
-            self._flight.start(lane, partial(self._run, activation))
+            self._jobs.start(lane, partial(self._run, activation))
         return lane, effects
 
     async def _run(self, activation: Activation) -> Ending:

@@ -14,8 +14,8 @@ from typing import Any
 
 from ...guard.limits import digest
 from ..metrics import Tally
+from ..pickling import loads
 from .config import AgentConfig
-from .pickling import loads
 from .records import ActivationError, Answer, Approval, Reason, ToolIntent, ToolResult, TraceEvent
 from .state import (
     Answered,

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from ..._text import describe
+from ..pickling import dumps, is_version1, loads
 from .config import AgentConfig, Compactor
-from .pickling import dumps, is_version1, loads
 from .state import size_of
 
 SOFT_CAP = 0.75

@@ -47,10 +47,10 @@ def _renew_lock() -> None:
 
 
 class Replay:
-    """One activation's view of the cache. `scope` names the job, the key and the activation."""
+    """One activation's view of the cache. `owner` names the job, the key and the activation."""
 
-    def __init__(self, scope: str, store: "Store | None") -> None:
-        self._scope = scope
+    def __init__(self, owner: str, store: "Store | None") -> None:
+        self._owner = owner
         self._store = store
         self._asked: set[str] = set()
 
@@ -64,26 +64,15 @@ class Replay:
             self._asked.discard(id)  # A retry of the question is the same step.
             raise
 
-    async def knows(self, question: str) -> bool:
-        id = self._next_id(question)
-        return bool(_recent.entries.get(id) or await self._find(id))
-
     def _next_id(self, question: str) -> str:
         # A step is the nth asking of one question, since concurrent steps start in any order.
-        ids = (digest(_FORMAT_VERSION, self._scope, question, step) for step in count())
+        ids = (digest(_FORMAT_VERSION, self._owner, question, step) for step in count())
         return next(id for id in ids if id not in self._asked)
-
-    async def _find(self, id: str) -> bytes | None:
-        if self._store is None:
-            return None
-        from ...storage import replays
-
-        return await self._store.read(partial(replays.find, id))
 
     async def _fetch(self, id: str, ask: Callable[[], Awaitable[bytes]]) -> bytes:
         if self._store is None:
             return await ask()
         from ...storage import replays
 
-        stored = await self._find(id)
+        stored = await self._store.read(partial(replays.find, id))
         return stored or await self._store.write(partial(replays.keep, id, await ask()))

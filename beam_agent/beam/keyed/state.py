@@ -14,9 +14,9 @@ from pydantic import PlainValidator
 
 from ...agent.run import Run
 from ..metrics import Cost
-from .pickling import dumps, loads
+from ..pickling import dumps, loads
+from ..values import from_data, to_data
 from .records import Answer, Reason, ToolIntent, ToolResult, TraceEvent, answer_from_data
-from .values import from_data, to_data
 
 FORMAT_VERSION = 2
 
@@ -115,7 +115,6 @@ class Failed(NamedTuple):
 
 
 Ending = Succeeded | Failed
-Outcome = Ending  # Only report.py uses this name.
 Input = Arrival | Answered | Tick | Watermark | EndOfInput
 
 

@@ -12,7 +12,8 @@ from ...agent.agent import Agent
 from ...agent.run import Run
 from ...telemetry import unique_id
 from ..metrics import Tally
-from ..worker import AgentFactory, Once, Provision, Setup, is_thunk
+from ..values import to_data
+from ..worker import AgentFactory, AgentSource, Once, Setup, is_thunk
 from .activation import Behaviour
 from .config import AgentConfig
 from .context import ActivationFunction, Function
@@ -21,7 +22,6 @@ from .dofn import HOLD, TAGS, KeyedDoFn
 from .keys import key_to_text
 from .memory import pickled
 from .records import ActivationError, Answer, Reason
-from .values import to_data
 
 
 class Outputs(NamedTuple):
@@ -95,12 +95,12 @@ class _Behaviours:
                 raise TypeError(
                     "RunAgent takes an Agent, its factory or `async def activation(ctx)`"
                 )
-            self._provision, self._goal = Provision(agent, setup), goal or join_events
+            self._source, self._goal = AgentSource(agent, setup), goal or join_events
             self.output_type = Run
 
     def __call__(self) -> Behaviour:
         if self._function is None:
-            return Conversation(self._provision(), self._goal)
+            return Conversation(self._source(), self._goal)
         self._setup()
         return self._function
 

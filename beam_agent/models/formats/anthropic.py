@@ -48,13 +48,14 @@ class _MessagesReader(Reader):
             if delta["type"] in _GROWS:
                 source, field = _GROWS[delta["type"]]
                 self._pieces.setdefault((event["index"], field), []).append(delta[source])
-                self.token(delta[source] if field == "text" else "")
+                self.token("" if field == "signature" else delta[source], answer=field == "text")
         elif kind == "content_block_start":
             block = self._blocks[event["index"]] = event["content_block"]
             if block.get("text"):
                 self.token(block["text"])
         elif kind == "message_start":
             self._take_usage(event["message"])
+            self.progress.usage = self.spent()
         elif kind == "message_delta":
             self._reason = event["delta"].get("stop_reason") or self._reason
             self._take_usage(event)
@@ -121,6 +122,11 @@ class AnthropicMessages(HttpModel):
         super().__post_init__()
         self.max_output_tokens = self.max_output_tokens or _DEFAULT_OUTPUT_TOKENS
 
+    @property
+    def min_output_tokens(self) -> int:
+        """The cap has to be above the budget for thinking."""
+        return 1 + (codec.count(self.settings.get("thinking"), "budget_tokens") or 0)
+
     def authorize(self, key: str) -> dict[str, str]:
         return {"anthropic-version": "2023-06-01", **({"x-api-key": key} if key else {})}
 
@@ -137,7 +143,7 @@ class AnthropicMessages(HttpModel):
             if not messages or messages[-1]["role"] != role:
                 messages.append({"role": role, "content": []})
             messages[-1]["content"] += _blocks(turn, wire.origin)
-        body: Json = {"max_tokens": self.max_output_tokens, "messages": messages}
+        body: Json = {"max_tokens": request.max_output_tokens, "messages": messages}
         if system:
             body["system"] = [{"type": "text", "text": system}]
         if request.tools:

@@ -68,8 +68,9 @@ class _ChatReader(Reader):
         if text := _text(delta.get("content")):
             self._text.append(text)
             self.token(text)
-        if len(delta) > ("content" in delta) and self._take(delta, delta.get("tool_calls") or ()):
-            self.token()
+        has_more = len(delta) > ("content" in delta)
+        if has_more and (other := self._take(delta, delta.get("tool_calls") or ())):
+            self.token(other, answer=False)
         return True
 
     def reply(self) -> Reply:
@@ -102,10 +103,9 @@ class _ChatReader(Reader):
                 return choice  # type: ignore[no-any-return]
         return None
 
-    def _take(self, message: Json, fragments: Any) -> bool:
-        """Take all but the text of a message or a delta. Return whether it had any tokens."""
-        for fragment in fragments:
-            self._take_call(fragment)
+    def _take(self, message: Json, fragments: Any) -> str:
+        """Take all but the text of a message or a delta. Return its calls and its reasoning."""
+        called = "".join(map(self._take_call, fragments))
         for name in _REASONING:
             if isinstance(message.get(name), str):
                 self._reasoning.setdefault(name, []).append(message[name])
@@ -118,9 +118,9 @@ class _ChatReader(Reader):
         if message.get("refusal"):
             self._refused = True
             self._text.append(message["refusal"])
-        return bool(fragments or any(map(message.get, _REASONING)))
+        return called + str(next(filter(None, map(message.get, _REASONING)), ""))
 
-    def _take_call(self, fragment: Json) -> None:
+    def _take_call(self, fragment: Json) -> str:
         function = fragment.get("function") or {}
         id, name = str(fragment.get("id") or ""), str(function.get("name") or "")
         arguments = codec.as_text(function.get("arguments"))
@@ -136,6 +136,7 @@ class _ChatReader(Reader):
         self._by_id[call.id] = call
         call.arguments.append(arguments)
         call.extra = fragment.get("extra_content") or call.extra
+        return name + arguments
 
 
 def _text(content: Any) -> str:
@@ -180,8 +181,8 @@ class OpenAIChat(HttpModel):
         body: Json = {"messages": messages}
         if request.tools:
             body["tools"] = [{"type": "function", "function": tool} for tool in request.tools]
-        if self.max_output_tokens is not None:
-            body[self._cap_name(wire)] = self.max_output_tokens
+        if request.max_output_tokens is not None:
+            body[self._cap_name(wire)] = request.max_output_tokens
         if wire.streamed and self.stream_usage and "stream_options" not in wire.refused:
             body["stream_options"] = {"include_usage": True}
         return body

@@ -107,5 +107,5 @@ def openai_usage(usage: object) -> Usage | None:
         count(given, "audio_tokens"),
         count(made, "audio_tokens"),
         round(cost * NANO) if type(cost) in (int, float) and 0 <= cost < NANO else None,
-        details(usage),
+        details=details(usage),
     )

@@ -31,7 +31,7 @@ class _ResponsesReader(Reader):
         if kind == "response.output_text.delta":
             self.token(event["delta"])
         elif kind.endswith(".delta"):
-            self.token()
+            self.token(codec.as_text(event.get("delta")), answer=False)
         elif kind == "response.output_item.done":
             self._items.append(event["item"])
         elif kind in _LAST_EVENTS:
@@ -75,6 +75,7 @@ class OpenAIResponses(HttpModel):
     path = "/responses"
     reader = _ResponsesReader
     cap_settings = ("max_output_tokens",)
+    min_output_tokens = 16
 
     def encode(self, request: Request, wire: Wire) -> Json:
         system, turns = codec.split_system(request.messages)
@@ -95,8 +96,8 @@ class OpenAIResponses(HttpModel):
                 }
                 for tool in request.tools
             ]
-        if self.max_output_tokens is not None:
-            body["max_output_tokens"] = self.max_output_tokens
+        if request.max_output_tokens is not None:
+            body["max_output_tokens"] = request.max_output_tokens
         return body
 
     def refused_field(self, complaint: str, body: Json) -> str | None:

@@ -1,6 +1,8 @@
 """A model behind HTTP. A subclass adds one wire format."""
 
+import math
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -10,12 +12,14 @@ from yarl import URL
 
 from ... import _json
 from ..._checks import check_count, check_label, check_number
-from ..prices import Listing, Prices
+from ..prices import Listing, Prices, find_prices, known_prices
 from ..protocol import ModelError, Reply, Request
 from . import endpoints, transport
 from .reader import Json, Reader
 
 _RESERVED = ("model", "messages", "input", "tools", "stream", "system", "instructions")
+_CAP_TOO_LARGE = re.compile(r"too (large|high|big)|at most|less than|exceed|maximum|range")
+_LARGEST_CAP = re.compile(r"(?:at most|less than or equal to|\[1,) `?(\d+)")
 
 
 @dataclass(eq=False)
@@ -69,9 +73,15 @@ class HttpModel(ABC):
         return self.model
 
     async def chat(self, request: Request) -> Reply:
-        return await self.for_run().chat(request)
+        bound = request.binding
+        if not (isinstance(bound, _Bound) and bound.model is self):  # As behind some wrappers.
+            bound = self.start_run()
+            await find_prices(bound.prices)
+        if request.progress:
+            request.progress.prices = known_prices(bound.prices)
+        return await bound.chat(request)
 
-    def for_run(self) -> "_Bound":
+    def start_run(self) -> "_Bound":
         base_url, key = self.locate()
         proxies = endpoints.proxy_settings("https" if base_url[:6].lower() == "https:" else "http")
         circumstances, bound = (base_url, key, proxies), self._bound
@@ -134,12 +144,11 @@ class _Bound:
 
     def __init__(self, model: HttpModel, endpoint: transport.Endpoint) -> None:
         url = endpoint.url
-        self.name = model.name
-        self.max_output_tokens = model.max_output_tokens
+        self.model = model
         self.prices: Prices | Listing | None = model.prices
         if model.prices is None and model.vendor != "ollama":
             self.prices = Listing(model.name, f"{url.origin()}{url.path}", model.vendor)
-        self._model = model
+        self._needless_cap: float = math.inf
         self._endpoint = endpoint
         self._settings = {k: v for k, v in model.settings.items() if k not in model.cap_settings}
         origin = f"{url.host}:{url.port}{url.path} {model.name}"
@@ -147,22 +156,40 @@ class _Bound:
         self._wires = whole, replace(whole, streamed=True)
 
     async def chat(self, request: Request) -> Reply:
-        model = self._model
+        """Send the lower of the model's own output cap and the request's."""
+        own, asked = self.model.max_output_tokens, request.max_output_tokens
+        if asked is None or asked >= (own or self._needless_cap):
+            return await self._send(replace(request, max_output_tokens=own))
+        try:
+            return await self._send(request)
+        except ModelError as error:
+            if own or not _objects_to_size(error):
+                raise
+            objection = error
+        # The model can't write that much, so it stays within the limit with no cap at all.
+        reply = await self._send(replace(request, max_output_tokens=None))
+        if objection.kind == "invalid_request":  # An overflow says nothing of shorter prompts.
+            largest = _LARGEST_CAP.search(objection.message)
+            self._needless_cap = min(asked, int(largest[1])) if largest else asked
+        return reply
+
+    async def _send(self, request: Request) -> Reply:
+        model = self.model
         streamed = request.on_delta is not None if model.stream is None else bool(model.stream)
         wire = self._wires[streamed]
         refused: set[str] = set()
         while True:
-            body = {"model": self.name, **model.encode(request, wire), **self._settings}
+            body = {"model": model.name, **model.encode(request, wire), **self._settings}
             if streamed:
                 body["stream"] = True
-            reader = model.reader(wire.origin, streamed, self.max_output_tokens, request.on_delta)
+            reader = model.reader(wire.origin, streamed, request)
             silence_s = model.idle_timeout_s if streamed else model.reply_timeout_s
             try:
                 reply = await transport.post(self._endpoint, _json.dumps(body), reader, silence_s)
             except ModelError as error:
                 objection = error.kind == "invalid_request" and error.usage is None
                 name = objection and model.refused_field(error.message.lower(), body)
-                if not name or name in refused:
+                if not name or name in refused or _objects_to_size(error):
                     raise
                 refused.add(name)
                 wire = replace(wire, refused=wire.refused | refused)
@@ -170,3 +197,12 @@ class _Bound:
             if refused:  # Only now is it known that those fields were the trouble.
                 self._wires[0].refused.update(refused)
             return reply
+
+
+def _objects_to_size(error: ModelError) -> bool:
+    """Say whether a server turned a request down, unbilled, for asking too long a reply."""
+    complaint = error.message.lower()
+    too_large = error.kind == "invalid_request" and "token" in complaint
+    return error.usage is None and (
+        error.kind == "context_overflow" or (too_large and bool(_CAP_TOO_LARGE.search(complaint)))
+    )

@@ -1,13 +1,13 @@
 """What a wire format provides to turn a response into a reply."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
 from ...messages import ToolCall
 from ...usage import Usage
-from ..protocol import Reply
+from ..protocol import Progress, Reply, Request
+from ..tokens import delta_tokens
 
 Json = dict[str, Any]
 
@@ -20,14 +20,12 @@ class Reader(ABC):
 
     ended = False
 
-    def __init__(
-        self, origin: str, streamed: bool, cap: int | None, on_delta: Callable[[str], None] | None
-    ) -> None:
+    def __init__(self, origin: str, streamed: bool, request: Request) -> None:
         self.streamed = streamed
-        self.cap = cap
-        self.received_tokens = 0
+        self.cap = request.max_output_tokens
+        self.progress = request.progress or Progress()
         self._origin = origin
-        self._on_delta = on_delta
+        self._on_delta = request.on_delta
         self._started = monotonic()
         self._first_token: float | None = None
 
@@ -47,12 +45,12 @@ class Reader(ABC):
         """Return what is known of the usage of a reply that failed."""
         return Usage()
 
-    def token(self, text: str = "") -> None:
-        """Note a streamed token of any kind, and pass it on if it is answer `text`."""
-        self.received_tokens += len(text) // 4 or 1
+    def token(self, text: str, *, answer: bool = True) -> None:
+        """Note a streamed piece of any kind, and pass it on if it is part of the `answer`."""
+        self.progress.output_tokens += delta_tokens(text)
         if self._first_token is None:
             self._first_token = monotonic() - self._started
-        if text and self._on_delta:
+        if answer and text and self._on_delta:
             self._on_delta(text)
 
     def build(

@@ -18,6 +18,11 @@ MAX_BODY_BYTES = 64 * 2**20
 _MAX_ERROR_BYTES = 2**16
 _LINGER_SECONDS = 0.1
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
+_NEVER_CONNECTED = (
+    aiohttp.ClientConnectorError,
+    aiohttp.ConnectionTimeoutError,
+    aiohttp.ClientHttpProxyError,
+)
 
 
 class Endpoint(NamedTuple):
@@ -62,8 +67,10 @@ async def post(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: float) -
     except aiohttp.ClientSSLError as caught:
         error = ModelError("other", _name(caught))
     except (aiohttp.ClientError, OSError) as caught:
-        error = ModelError("connection", _name(caught))
-        if type(caught) is TimeoutError:  # The server may be at work, and will bill for it.
+        # Once it is connected, the server may have read the request, and will bill for it.
+        unsent = isinstance(caught, _NEVER_CONNECTED)
+        error = ModelError("connection", _name(caught), usage=None if unsent else reader.spent())
+        if type(caught) is TimeoutError:
             error = ModelError("timeout", f"nothing came for {idle_s:g} s", usage=reader.spent())
     except _MALFORMED as caught:
         error = ModelError("invalid_response", f"the reply can't be read: {_name(caught)}")
@@ -71,9 +78,7 @@ async def post(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: float) -
     for secret in endpoint.secrets:  # Before any cut, which could leave half of one behind.
         message = message.replace(secret, "[redacted]")
     usage = error.usage or (reader.spent() if accepted else None)
-    error = ModelError(error.kind, message[:2000], retry_after=error.retry_after, usage=usage)
-    error.received_tokens = reader.received_tokens
-    raise error
+    raise ModelError(error.kind, message[:2000], retry_after=error.retry_after, usage=usage)
 
 
 def _name(error: Exception) -> str:

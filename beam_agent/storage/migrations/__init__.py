@@ -14,6 +14,7 @@ from ..._text import one_line
 from ..errors import StoreError
 
 VERSION_TABLE = "beam_agent_version"
+_READABLE_SINCE = "0003"  # The last version that changed a table which the dashboard reads.
 _HERE = Path(__file__).parent
 
 
@@ -40,10 +41,10 @@ def version_of(connection: Connection) -> str | None:
     return version
 
 
-def check_current(version: str | None) -> None:
+def check_readable(version: str | None) -> None:
     if version is None:
         raise StoreError("it has none of beam-agent's tables")
-    if version != latest():
+    if version < _READABLE_SINCE:
         raise StoreError(
             f"its format ({version}) is older than this release's ({latest()}), "
             "and is upgraded when this release first writes to it"

@@ -3,20 +3,19 @@
 from operator import attrgetter
 
 from ..events import USAGE_MEASUREMENTS
-from ..guard.spans import Fields
-from ..guard.steps import ModelStep, Step, ToolStep, VerificationStep, model_time_ms, tool_time_ms
 from ..usage import Usage, total
-from .run import Run
+from .spans import Fields
+from .steps import ModelStep, Step, VerificationStep, model_time_ms, tool_time_ms
 
 _measured = attrgetter(*USAGE_MEASUREMENTS)
 _VERIFICATION_ERRORS = {"failed": "verification_failed", "unknown": "unexpected_result"}
 
 
-def run_stop(run: Run) -> tuple[Fields, Fields]:
-    metadata = _outcome(run.error_type)
-    metadata["execution_status"] = run.execution_status
-    metadata["verification_status"] = run.verification_status
-    return {"iterations": run.iterations, "tool_calls": run.tool_calls}, metadata
+def run_stop(ending: tuple[int, int, str, str, str | None]) -> tuple[Fields, Fields]:
+    iterations, tool_calls, status, verified, error_type = ending
+    metadata = _outcome(error_type)
+    metadata["execution_status"], metadata["verification_status"] = status, verified
+    return {"iterations": iterations, "tool_calls": tool_calls}, metadata
 
 
 def model_stop(step: ModelStep) -> tuple[Fields, Fields]:
@@ -28,8 +27,8 @@ def model_stop(step: ModelStep) -> tuple[Fields, Fields]:
     return measurements, metadata
 
 
-def tool_stop(step: ToolStep) -> tuple[Fields, Fields]:
-    return {}, _outcome(step.error_type)
+def tool_stop(error_type: str | None) -> tuple[Fields, Fields]:
+    return {}, _outcome(error_type)
 
 
 def verification_stop(step: VerificationStep) -> tuple[Fields, Fields]:

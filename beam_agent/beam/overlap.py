@@ -18,8 +18,8 @@ _T = TypeVar("_T")
 _STARTS_AT_ONCE = 8
 
 
-class Flight(Generic[_Tag, _T]):
-    """The jobs of one bundle. Each lands with the tag that it was started with."""
+class Jobs(Generic[_Tag, _T]):
+    """The jobs of one bundle. Each comes back with the tag that it was started with."""
 
     def __init__(self) -> None:
         self._tags: dict[Job[_T], _Tag] = {}
@@ -29,7 +29,7 @@ class Flight(Generic[_Tag, _T]):
     def start(self, tag: _Tag, work: Callable[[], Awaitable[_T]]) -> None:
         self._tags[Job(partial(_paced, self._gate, work), self._done)] = tag
 
-    def land(self, leaving: int) -> Iterator[tuple[_Tag, _T]]:
+    def ended(self, leaving: int) -> Iterator[tuple[_Tag, _T]]:
         """Yield the jobs that have ended, and wait for more until only `leaving` are left."""
         while len(self._tags) > leaving or not self._done.empty():
             yield self.next()
@@ -59,7 +59,7 @@ async def _paced(gate: asyncio.Semaphore, work: Callable[[], Awaitable[_T]]) -> 
 class OverlappingDoFn(beam.DoFn):
     """Awaits `work(element)` for many elements at once, and yields each `output` as it is ready."""
 
-    _flight: Flight[WindowedValue, Any] | None = None
+    _jobs: Jobs[WindowedValue, Any] | None = None
 
     def __init__(self, concurrency: int) -> None:
         check_count("concurrency", concurrency, minimum=1)
@@ -73,7 +73,7 @@ class OverlappingDoFn(beam.DoFn):
 
     def start_bundle(self) -> None:
         self.teardown()
-        self._flight = Flight()
+        self._jobs = Jobs()
 
     def process(
         self,
@@ -82,18 +82,18 @@ class OverlappingDoFn(beam.DoFn):
         window: Any = beam.DoFn.WindowParam,
         pane: Any = beam.DoFn.PaneInfoParam,
     ) -> Iterator[Any]:
-        assert self._flight is not None
-        self._flight.start(WindowedValue(element, timestamp, (window,), pane), self.work(element))
-        yield from self._land(self._concurrency - 1)
+        assert self._jobs is not None
+        self._jobs.start(WindowedValue(element, timestamp, (window,), pane), self.work(element))
+        yield from self._collect(self._concurrency - 1)
 
     def finish_bundle(self) -> Iterator[Any]:
-        yield from self._land(0)
+        yield from self._collect(0)
 
     def teardown(self) -> None:
-        if self._flight is not None:
-            self._flight.cancel()
+        if self._jobs is not None:
+            self._jobs.cancel()
 
-    def _land(self, leaving: int) -> Iterator[WindowedValue]:
-        assert self._flight is not None
-        for origin, result in self._flight.land(leaving):
+    def _collect(self, leaving: int) -> Iterator[WindowedValue]:
+        assert self._jobs is not None
+        for origin, result in self._jobs.ended(leaving):
             yield origin.with_value(self.output(origin.value, result))

@@ -12,7 +12,7 @@ HOMES = {
     "beam_agent": """ErrorType Guardrails Message ModelError PendingCall Rejected Reply Request
         Reset Run RunError SessionMetrics TextDelta ToolCall ToolError Usage""",
     "beam_agent.agent.run": "Checkpoint",
-    "beam_agent.agent.trace": """CompressionStep ModelStep RejectionStep ToolStep VerificationStep
+    "beam_agent.guard.steps": """CompressionStep ModelStep RejectionStep ToolStep VerificationStep
         WaitStep""",
     "beam_agent.beam": "ActivationError Approval ToolIntent ToolResult TraceEvent",
     "beam_agent.beam.keyed.records": "Reason",

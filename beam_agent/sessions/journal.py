@@ -43,13 +43,13 @@ class Turnstile:
                 self._queue.popleft()
 
 
-class Keeper:
+class Journal:
     """Holds a conversation, which only `commit` changes, and only inside a `turn`."""
 
     def __init__(self) -> None:
         self.conversation = Conversation()
         self.turnstile = Turnstile()
-        _keepers.add(self)
+        _journals.add(self)
 
     @asynccontextmanager
     async def turn(self, longest_s: float) -> AsyncIterator[Conversation]:
@@ -69,10 +69,10 @@ class Keeper:
             self.conversation = Conversation()
 
 
-_keepers: "WeakSet[Keeper]" = WeakSet()
+_journals: "WeakSet[Journal]" = WeakSet()
 
 
 @after_fork
 def _forget_the_parents_turns() -> None:
-    for keeper in _keepers:
-        keeper.turnstile = Turnstile()
+    for journal in _journals:
+        journal.turnstile = Turnstile()

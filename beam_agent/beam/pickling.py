@@ -4,7 +4,7 @@ import pickle
 from io import BytesIO
 from typing import Any
 
-from . import version1
+from . import pickling_v1
 from .values import fields_of, fill, is_value, value_class
 
 _OURS = b"beam_agent."
@@ -18,7 +18,7 @@ def dumps(value: object) -> bytes:
 def loads(stored: bytes) -> Any:
     if _OURS not in stored:  # As most values are, and this way is quicker.
         return pickle.loads(stored)
-    unpickler = version1.Unpickler if is_version1(stored) else _Unpickler
+    unpickler = pickling_v1.Unpickler if is_version1(stored) else _Unpickler
     return unpickler(BytesIO(stored)).load()
 
 

@@ -1,0 +1,47 @@
+"""The one entry point for a run, which agents, sessions, stages and Beam all use."""
+
+from functools import partial
+
+from ..guard.amounts import Amount
+from ..guard.failures import Failure
+from ..guard.scope import NOTHING_USED, Listener, Scope, Used
+from .calls import close_calls
+from .loop import loop
+from .run import Run
+from .state import RunState
+
+
+class Execution:
+    """A run that is ready to go, from `Agent.prepare` or `Agent.prepare_resume`.
+
+    `scope` is None until it has begun.
+    """
+
+    scope: Scope | None = None
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+
+    async def run(self, listener: Listener | None = None) -> Run:
+        """Return a classified `Run`, whatever happens. Only cancellation and Ctrl-C raise."""
+        state, prior, used = self._state, self._state.prior, NOTHING_USED
+        if self.scope is not None:
+            raise RuntimeError("an Execution runs only once")
+        if state.answers:
+            spent = Amount(prior.tokens, prior.cost)
+            used = Used(prior.iterations, prior.tool_calls, prior.elapsed_ns, spent)
+        agent = state.agent
+        scope = Scope(agent.name, state.limits, agent.budget, used, listener)
+        self.scope = state.scope = scope
+        failure = await scope.guard(partial(loop, state))
+        run = state.to_run() if failure is None else self.snapshot(failure)
+        scope.close(run.execution_status, run.error_type, run.verification_status)
+        return run
+
+    def snapshot(self, failure: Failure | None = None) -> Run:
+        """Return what a run that has begun had done when it was cut short, every call answered."""
+        state = self._state
+        state.scope.time_unfinished_calls()
+        state.pending = ()
+        close_calls(state, failure.error_type if failure else "cancelled")
+        return state.to_run(failure)

@@ -1,0 +1,54 @@
+"""A run's messages: all that was said, and the part of it that the model sees."""
+
+from collections.abc import Sequence
+
+from ..guard.replies import with_usable_ids
+from ..messages import Message
+
+_WITHHELD = "Error: a check refused this result."
+
+
+class Transcript:
+    """`context` is what the model sees, and always starts with the `preamble`.
+
+    `goal` is the message that compression has to keep. `earlier` counts those that came before.
+    """
+
+    goal: Message | None = None
+    compressed = False
+
+    def __init__(self, preamble: Sequence[Message], history: list[Message], earlier: int) -> None:
+        self.preamble, self.history, self._earlier = preamble, history, earlier
+        self.new_messages: list[Message] = []
+        self.context = [*preamble, *history]
+        self._call_ids = {call.id for message in history for call in message.tool_calls}
+
+    def __len__(self) -> int:
+        """The length of the whole conversation, which compression doesn't change."""
+        return self._earlier + len(self.history) + len(self.new_messages)
+
+    def add(self, message: Message) -> Message:
+        if message.tool_calls:
+            message = with_usable_ids(message, len(self), self._call_ids)
+        self.new_messages.append(message)
+        self.context.append(message)
+        return message
+
+    def conversation(self) -> list[Message]:
+        return self.context[len(self.preamble) :]
+
+    def goal_index(self) -> int | None:
+        return next((i for i, each in enumerate(self.conversation()) if each is self.goal), None)
+
+    def withdraw_input(self) -> None:
+        """Take out what has come since the model's last reply, which a check has refused."""
+        while self.new_messages and self.new_messages[-1].role == "user":
+            self.new_messages.pop()
+            self.context.pop()
+        for messages in (self.new_messages, self.context):
+            for index in reversed(range(len(messages))):
+                if messages[index].role != "tool":
+                    break
+                # Its call still needs an answer.
+                messages[index] = Message("tool", _WITHHELD, (), messages[index].tool_call_id)
+        self.compressed |= self.conversation() != self.history + self.new_messages

@@ -1,0 +1,90 @@
+"""How much a model call may spend of what is left. Pure functions of values."""
+
+import math
+from typing import NamedTuple
+
+from ..usage import NANO, Usage
+from .limits import Breach
+
+
+class Amount(NamedTuple):
+    """Tokens, and a cost in nano-USD."""
+
+    tokens: int = 0
+    cost: int = 0
+
+    @staticmethod
+    def charged_for(usage: Usage) -> "Amount":
+        """What was reported, with the estimate for what wasn't."""
+        return Amount(
+            (usage.input_tokens or 0) + (usage.output_tokens or 0) + (usage.estimated_tokens or 0),
+            (usage.cost_nano_usd or 0) + (usage.estimated_cost_nano_usd or 0),
+        )
+
+    def plus(self, other: "Amount") -> "Amount":
+        return Amount(self.tokens + other.tokens, self.cost + other.cost)
+
+    def minus(self, other: "Amount") -> "Amount":
+        return Amount(self.tokens - other.tokens, self.cost - other.cost)
+
+
+ZERO = Amount()
+UNLIMITED = 2**62
+"""Stands for no limit. It is also the most that is ever stored, well within a 64-bit column."""
+
+_GUARDRAILS = ("max_total_tokens", "max_cost")
+
+
+def limit_of(max_tokens: int | None, max_cost_usd: float | None) -> Amount:
+    return Amount(
+        UNLIMITED if max_tokens is None else min(max_tokens, UNLIMITED - 1),
+        UNLIMITED if max_cost_usd is None else round(min(max_cost_usd * NANO, UNLIMITED - 1)),
+    )
+
+
+def reached(spent: Amount, limit: Amount) -> Breach | None:
+    for guardrail, used, most in zip(_GUARDRAILS, spent, limit, strict=True):
+        if used >= most:
+            return Breach(guardrail, used, most)
+    return None
+
+
+class Quote(NamedTuple):
+    """A call before it is sent: its prompt, and the price of each token of its reply.
+
+    The provider takes no output cap below `least`. Room is held for `expected` output tokens.
+    """
+
+    prompt: Amount
+    token_cost: float
+    least: int
+    expected: int
+
+    def with_output(self, tokens: int) -> Amount:
+        return self.prompt.plus(Amount(tokens, math.ceil(tokens * self.token_cost)))
+
+
+class Grant(NamedTuple):
+    """Leave to send a call. `held` is set aside for it, and a reply past `room` is a `breach`."""
+
+    held: Amount
+    room: int
+    breach: Breach
+
+
+def allot(quote: Quote, limit: Amount, spent: Amount, held: Amount) -> Grant | Breach | None:
+    """Grant a call, refuse it, or return None if it has to wait for the calls in flight."""
+    if breach := reached(spent, limit):
+        return breach
+    at_least = spent.plus(quote.with_output(quote.least))
+    for guardrail, needed, most in zip(_GUARDRAILS, at_least, limit, strict=True):
+        if needed > most:
+            return Breach(guardrail, needed, most)
+    free = limit.minus(spent).minus(held).minus(quote.prompt)
+    affordable = int(free.cost / quote.token_cost) if quote.token_cost else UNLIMITED
+    room = min(free.tokens, affordable if free.cost >= 0 else -1)
+    if room < quote.expected and held != ZERO:
+        return None  # They will mostly use less than they hold, so this reply needn't be cut.
+    tightest = 0 if room == free.tokens else 1
+    breach = Breach(_GUARDRAILS[tightest], limit[tightest], limit[tightest])
+    return Grant(quote.with_output(min(room, quote.expected)), max(room, quote.least), breach)

@@ -1,0 +1,46 @@
+"""The ways in which guarded work is turned down or ends badly."""
+
+from dataclasses import dataclass
+
+from .._runtime.tasks import cancels_this_task
+from .._text import describe, format_traceback
+from ..events import ErrorType
+
+
+@dataclass(frozen=True, slots=True)
+class Rejected:
+    """A "no", with its reason: from a hook, a verifier, a validator, or an approver."""
+
+    reason: str = ""
+
+    def __bool__(self) -> bool:
+        return False
+
+
+class Failure(Exception):
+    """Ends a run, a stage or a pipeline, with its classification and a readable cause."""
+
+    exception: BaseException | None = None
+
+    def __init__(self, error_type: str, reason: str, traceback: str | None = None) -> None:
+        super().__init__(error_type, reason)
+        self.error_type = error_type
+        self.reason = reason
+        self.traceback = traceback
+
+    @staticmethod
+    def of(error: BaseException, error_type: str, what: str) -> "Failure":
+        failure = Failure(error_type, f"{what}: {describe(error)}", format_traceback(error))
+        failure.exception = error
+        return failure
+
+    @staticmethod
+    def to_start(error: Exception) -> "Failure":
+        return Failure.of(error, ErrorType.STARTUP_FAILED, "the run could not start")
+
+
+def blame(error: BaseException, error_type: str, what: str) -> BaseException:
+    """Return what to raise for an error from a user's code. Cancellation and Ctrl-C pass."""
+    if isinstance(error, Failure | KeyboardInterrupt | GeneratorExit) or cancels_this_task(error):
+        return error
+    return Failure.of(error, error_type, what)

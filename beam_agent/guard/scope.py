@@ -1,0 +1,179 @@
+"""One run's guard: its span, its clock, its limits and books, and the steps that it has taken."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from time import monotonic_ns
+from typing import Any, NamedTuple, Protocol
+
+from .. import events
+from ..events import Declaration, ErrorType
+from ..telemetry import listening
+from ..usage import NANO
+from . import reports
+from .amounts import ZERO, Amount
+from .budget import Budget
+from .failures import Failure
+from .hooks import Hook
+from .ledger import Ledger
+from .limits import MS, Breach, Guardrails
+from .spans import Expired, Fields, Span
+from .steps import RejectionStep, Step, ToolStep
+
+
+class Used(NamedTuple):
+    """What the earlier parts of a resumed run took from its limits."""
+
+    iterations: int = 0
+    tool_calls: int = 0
+    elapsed_ns: int = 0
+    spent: Amount = ZERO
+
+
+class Listener(Protocol):
+    """Hears a run's text and its finished steps, as they come."""
+
+    def on_delta(self, text: str) -> None: ...
+
+    def on_step(self, step: Step) -> None: ...
+
+
+@dataclass(slots=True)
+class Host:
+    """What embeds runs, as Beam does. Set `host` to one, and it covers every run in that context.
+
+    Its `model_hooks` go inside each agent's own. It is given the `scopes`, outermost first.
+    """
+
+    model_hooks: Sequence[Hook] = ()
+    scopes: "list[Scope]" = field(default_factory=list)
+
+
+host: ContextVar[Host | None] = ContextVar("beam_agent.host", default=None)
+NOTHING_USED = Used()
+
+
+class Scope:
+    """Making one starts the clock and the run's span, inside whatever run or stage is live.
+
+    `iterations` and `tool_calls` count against the limits, so they include what was `used` before.
+    """
+
+    def __init__(
+        self,
+        name: str | None,
+        limits: Guardrails,
+        budget: Budget | None = None,
+        used: Used = NOTHING_USED,
+        listener: Listener | None = None,
+    ) -> None:
+        parent = Span.enclosing()
+        self.limits, self.used, self.listener = limits, used, listener
+        self.iterations, self.tool_calls = used.iterations, used.tool_calls
+        self.trace: list[Step] = []
+        self.started = monotonic_ns()
+        deadline = self.started + limits.max_execution_time_ms * MS - used.elapsed_ns
+        self._hard_timeout_ns = max(0, deadline - self.started) + limits.timeout_grace_ms * MS
+        self.ledger = Ledger(
+            parent.ledger if parent else None,
+            name,
+            min(deadline, parent.due) if parent else deadline,
+            limits.max_total_tokens,
+            limits.max_cost_usd,
+            budget,
+            used.spent,
+        )
+        self.span = Span.isolated(events.RUN, parent, self.ledger, {})
+        self.span.before_end = self._close_books
+        if parent is not None:
+            self.ledger.set_running(True)
+        self.host = host.get()
+        if self.host is not None:
+            self.host.scopes.append(self)
+
+    async def guard(self, work: Callable[[], Awaitable[object]]) -> Failure | None:
+        """Await `work()` in a task of its own, and say what went wrong, whatever it does.
+
+        Only cancellation and Ctrl-C raise. Otherwise the caller goes on to `close` the scope.
+        """
+        try:
+            return await self.span.guard(
+                partial(self._classified, work), self._hard_timeout_ns / NANO
+            )
+        except Expired:
+            limit, grace = self.limits.max_execution_time_ms, self.limits.timeout_grace_ms
+            reason = f"the run was still busy after {limit} ms and {grace} ms of grace"
+            return Failure(ErrorType.EXECUTION_TIMEOUT, reason)
+
+    def close(self, status: str, error_type: str | None = None, verified: str = "not_run") -> None:
+        """Emit the run's totals and its stop event."""
+        counts = self.iterations - self.used.iterations, self.tool_calls - self.used.tool_calls
+        self.span.stop(reports.run_stop, (*counts, status, verified, error_type))
+
+    def used_so_far(self) -> Used:
+        elapsed_ns = self.used.elapsed_ns + monotonic_ns() - self.started
+        spent = self.used.spent.plus(Amount.charged_for(self.ledger.usage()))
+        return Used(self.iterations, self.tool_calls, elapsed_ns, spent)
+
+    def elapsed_ms(self) -> float:
+        return (monotonic_ns() - self.started) / MS
+
+    def time_left_s(self) -> float:
+        return (self.ledger.deadline - monotonic_ns()) / NANO
+
+    def record(self, step: Step) -> None:
+        self.trace.append(step)
+        if self.listener:
+            self.listener.on_step(step)
+
+    def point(self, event: Declaration, measurements: Fields, **metadata: Any) -> None:
+        self.span.check_live()
+        self.span.point(event, measurements, {"iteration": self.iterations, **metadata})
+
+    def check_time(self, phase: str) -> None:
+        if (now := monotonic_ns()) >= self.ledger.deadline:
+            origin = self.started - self.used.elapsed_ns
+            limit = max(0, int(self.ledger.deadline) - origin)
+            breach = Breach("max_execution_time", (now - origin) // MS, limit // MS)
+            raise self.reject(breach, phase)
+
+    def check_spending(self, phase: str) -> None:
+        if self.ledger.limits and (breach := self.ledger.breach()):
+            raise self.reject(breach, phase)
+
+    def reject(self, breach: Breach, phase: str, check: str | None = None) -> Failure:
+        """Report a breach, and return the failure to raise for it."""
+        guardrail, observed, limit = breach
+        unit, error_type = events.GUARDRAILS[guardrail]
+        labels = {"guardrail": guardrail, "phase": phase, "unit": unit, "check": check}
+        self.point(events.GUARDRAIL_REJECTED, {"observed": observed, "limit": limit}, **labels)
+        self.record(RejectionStep(self.iterations, guardrail, phase, observed, limit, check))
+        return Failure(error_type, str(breach))
+
+    def time_unfinished_calls(self) -> None:
+        """Give each tool call that the run's end cut short the time that it had run for."""
+        for step in self.trace:
+            if type(step) is ToolStep and step.error_type == "interrupted" and not step.duration_ms:
+                step.duration_ms = self.elapsed_ms() - step.started_ms
+
+    async def _classified(self, work: Callable[[], Awaitable[object]]) -> Failure | None:
+        try:
+            await work()
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
+            self.span.check_live()
+            if isinstance(error, Failure):
+                return error.with_traceback(None)
+            self.span.abandon_children()  # Nothing foresaw it, so a span may still be open.
+            return Failure.of(error, ErrorType.RUNNER_CRASHED, "the run crashed")
+        return None
+
+    def _close_books(self) -> None:
+        if self.ledger.parent is not None:
+            self.ledger.set_running(False)
+        if self.span.abandoned:
+            self.time_unfinished_calls()
+        if listening(events.USAGE_RECORDED.name):
+            self.span.point(events.USAGE_RECORDED, reports.own_totals(self.trace), {})

@@ -1,0 +1,238 @@
+"""The one place where a tool is run: inside its hooks, past the gate, under its timeout."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from time import monotonic_ns
+from typing import Any
+
+from .. import events
+from .._runtime.threads import in_thread
+from .._text import format_traceback
+from ..events import ErrorType
+from ..guard import reports
+from ..guard.failures import Rejected, blame
+from ..guard.hooks import Hook, chain
+from ..guard.limits import MS
+from ..guard.replies import arguments_text
+from ..guard.scope import Scope
+from ..guard.spans import Expired, Span, current
+from ..guard.steps import ToolStep
+from ..messages import ToolCall
+from ..usage import NANO
+from .context import ToolContext
+from .gate import Answer, Waiting, admit
+from .tool import Tool, Toolbox, ToolError, materialized, render
+
+
+class CallError(ToolError):
+    """A call that came to nothing for a cause other than the tool's own `ToolError`."""
+
+    def __init__(self, message: str, error_type: str = "refused") -> None:
+        super().__init__(message)
+        self.error_type = error_type
+
+    @staticmethod
+    def refused(rejection: Rejected) -> "CallError":
+        return CallError(f"the call was refused. {rejection.reason}".strip())
+
+
+class Executor:
+    """Runs calls in a scope. `key_of(call)` gives a call's idempotency key.
+
+    With `steps`, results are for a model to read: each call that starts gets a step there, under
+    its id, and the step gets the result as text.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        tools: Toolbox,
+        key_of: Callable[[ToolCall], str],
+        deps: Any = None,
+        hooks: Sequence[Hook] = (),
+        steps: dict[str, ToolStep] | None = None,
+    ) -> None:
+        self._scope, self._tools, self._key_of = scope, tools, key_of
+        self._deps, self._hooks = deps, hooks
+        self._steps = {} if steps is None else steps
+        self._render = materialized if steps is None else render
+
+    async def run(self, call: ToolCall, answer: Answer | None = None) -> Any:
+        """Return the call's result. Raise `ToolError`, `Waiting`, or `Failure` for a crash."""
+        self._scope.check_time("before_tool")
+        try:
+            if self._hooks and call.name in self._tools:
+                result = await self._through_hooks(call, answer)
+            else:
+                result = await self._past_the_gate(call, answer, self._render, call)
+        except Waiting:
+            if call.id in self._steps:  # A hook ran it once, and now wants to again.
+                self.settle(call, CallError("the call has to wait again."))
+                del self._steps[call.id]
+            raise
+        except ToolError as error:
+            self.settle(call, error)
+            raise
+        except BaseException as error:
+            raised = blame(error, ErrorType.RUNNER_CRASHED, f"the tool {call.name!r} raised")
+            if raised is not error and self._scope.span.live:
+                self.settle(call, CallError("the tool crashed.", "exception"))
+            raise raised from None
+        self.settle(call, result)
+        return result
+
+    def settle(self, call: ToolCall, result: object) -> None:
+        """Finish a call's step. One that was answered from outside took no time here."""
+        self._scope.span.check_live()
+        if step := self._steps.get(call.id):
+            step.duration_ms = self._scope.elapsed_ms() - step.started_ms
+        else:
+            step = self._begin(call, self._scope.elapsed_ms())
+        if isinstance(result, ToolError):
+            step.result, step.error_type = render(f"Error: {result}"), _error_type(result)
+            step.cause = format_traceback(result.__cause__) if result.__cause__ else None
+        else:
+            step.result, step.error_type = result if isinstance(result, str) else "", None
+
+    def _begin(self, call: ToolCall, started_ms: float) -> ToolStep:
+        scope = self._scope
+        step = self._steps[call.id] = ToolStep(scope.iterations, call, started_ms)
+        scope.trace.append(step)
+        scope.tool_calls += 1
+        return step
+
+    async def _through_hooks(self, asked: ToolCall, answer: Answer | None) -> Any:
+        waiting: Waiting | None = None
+        reached_the_gate = over = False
+
+        async def proceed(call: ToolCall) -> Any:
+            nonlocal answer, waiting, reached_the_gate
+            if over:
+                raise RuntimeError("a tool hook can't proceed after it has returned")
+            if waiting:
+                raise waiting
+            if answer and not answer.approves:  # The tool has run elsewhere.
+                reached_the_gate = True
+                return _unless_error(answer.value)
+            # A yes is good for one run of the tool, however often a hook proceeds.
+            yes, answer, reached_the_gate = answer, None, True
+            call = ToolCall(asked.id, call.name, arguments_text(call.arguments))
+            try:
+                return await self._past_the_gate(asked, yes, materialized, call)
+            except Waiting as caught:
+                waiting = caught
+                raise
+
+        context = self._context(self._tools[asked.name], asked)
+        try:
+            return self._render(await chain(self._hooks, proceed, context, _review)(asked))
+        except ToolError as error:
+            if not reached_the_gate:
+                self._open_span(self._tools[asked.name]).stop(reports.tool_stop, _error_type(error))
+            raise
+        finally:
+            over = True
+            if waiting and self._scope.span.live:  # Whatever the hooks made of it.
+                raise waiting
+
+    async def _past_the_gate(
+        self, asked: ToolCall, yes: Answer | None, finish: Callable[[Any], Any], call: ToolCall
+    ) -> Any:
+        """`asked` is the call as the model made it, and `call` as the hooks have left it."""
+        tool = self._tools.get(call.name)
+        try:
+            admitted: Mapping[str, Any] | Exception = self._admit(tool, call, yes)
+        except Exception as error:  # Raised again inside the span, which a wait never opens.
+            admitted = error
+        span = self._open_span(tool)
+        if call.id not in self._steps:
+            self._begin(call, (span.started - self._scope.started) / MS)
+        try:
+            if isinstance(admitted, Exception):
+                raise admitted
+            assert tool is not None
+            arguments = dict(admitted)
+            if name := tool.signature.context_parameter:
+                arguments[name] = self._context(tool, asked)
+            if tool.timeout_s is None:
+                outer = current.get()
+                current.set(span)
+                try:
+                    result = await _invoke(tool, arguments, finish)
+                finally:
+                    current.set(outer)  # Not `reset`, which fails if the collector closes this.
+            else:
+                result = await _within(span, tool, arguments, finish)
+        except ToolError as error:
+            span.stop(reports.tool_stop, _error_type(error))
+            raise
+        except BaseException as error:
+            span.fail(error)
+            raise
+        span.stop(reports.tool_stop, None)
+        return result
+
+    def _admit(self, tool: Tool | None, call: ToolCall, yes: Answer | None) -> Mapping[str, Any]:
+        if tool is None:
+            names = ", ".join(self._tools)
+            raise CallError(f"no such tool. The tools are: {names}.", "unknown_tool")
+        try:
+            return admit(tool, call, yes.pending if yes else None)
+        except ValueError as error:
+            problem = f"invalid arguments: {tool.signature.explain(error)}"
+        raise CallError(problem, "invalid_arguments")
+
+    def _open_span(self, tool: Tool | None) -> Span:
+        scope = self._scope
+        labels = {"iteration": scope.iterations, "tool": tool and tool.name}
+        open_span = Span if tool is None or tool.timeout_s is None else Span.isolated
+        return open_span(events.TOOL, scope.span, scope.ledger, labels)
+
+    def _context(self, tool: Tool, call: ToolCall) -> ToolContext[Any]:
+        deadline = self._scope.ledger.deadline
+        if tool.timeout_s is not None:
+            deadline = min(deadline, monotonic_ns() + tool.timeout_s * NANO)
+        return ToolContext(self._deps, self._key_of(call), deadline)
+
+
+async def _within(
+    span: Span, tool: Tool, arguments: Mapping[str, Any], finish: Callable[[Any], Any]
+) -> Any:
+    async def work() -> Any:
+        try:
+            return await _invoke(tool, arguments, finish)
+        except ToolError as error:
+            return error  # As a value, or the span would take it for a crash.
+
+    try:
+        return _unless_error(await span.guard(work, tool.timeout_s))
+    except Expired:
+        raise CallError(f"the tool timed out after {tool.timeout_s:g} s.", "timeout") from None
+
+
+async def _invoke(tool: Tool, arguments: Mapping[str, Any], finish: Callable[[Any], Any]) -> Any:
+    if tool.is_async:
+        return finish(_unless_error(await tool.function(**arguments)))
+    result = await in_thread(_blocking, partial(tool.function, **arguments), finish)
+    return finish(_unless_error(await result)) if inspect.isawaitable(result) else result
+
+
+def _blocking(function: Callable[[], Any], finish: Callable[[Any], Any]) -> Any:
+    """Finishing is part of the call, since a lazy result does its work only when it is read."""
+    result = function()
+    return result if inspect.isawaitable(result) else finish(_unless_error(result))
+
+
+def _unless_error(result: object) -> Any:
+    if isinstance(result, ToolError):
+        raise result
+    return result
+
+
+def _review(hook: Hook, result: object, proceeded: bool) -> Any:
+    return _unless_error(CallError.refused(result) if isinstance(result, Rejected) else result)
+
+
+def _error_type(error: ToolError) -> str:
+    return error.error_type if isinstance(error, CallError) else "tool_error"

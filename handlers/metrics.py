@@ -29,7 +29,7 @@ from .toolkit import (
 with needs_extra("otel"):
     from opentelemetry.metrics import Meter, MeterProvider, get_meter
 
-    from ._gauges import create_gauge
+    from ._instruments import Write, gauge, histogram
 
 __all__ = ["Metric", "attach", "counter", "distribution", "last_value", "sum"]
 
@@ -83,10 +83,10 @@ class Metric:
         if not (self.tag_values is None or callable(self.tag_values)):
             raise TypeError(f"tag_values must be a function, not {self.tag_values!r}")
         check_count("max_tag_values", self.max_tag_values, 1)
-        compile_keep(self.keep)
+        compile_keep(self.keep)  # For its checks.
         if self.measurement == "duration" and self.kind != "counter":
             object.__setattr__(self, "unit", self.unit or "ns")
-            if isinstance(self.unit, str) and self.unit not in _TIME:  # It would mislabel them.
+            if isinstance(self.unit, str) and self.unit not in _TIME:  # Durations come in ns.
                 raise ValueError(f"a duration's unit is {', '.join(_TIME)}; not {self.unit!r}")
         _conversion(self.unit)
         if self.buckets is not None:
@@ -150,7 +150,7 @@ class _Recorder:
         self.faults = FaultLog(f"The metric {metric.name}")
         self._metric = metric
         self._keep = compile_keep(metric.keep)
-        unit, self._times, self._over = _conversion(metric.unit)
+        unit, self._numerator, self._denominator = _conversion(metric.unit)
         self._write = _instrument(metric, meter, unit)
         self._signed = metric.kind in ("signed_sum", "last_value")
         self._values: dict[str, set[str]] = {tag: set() for tag in metric.tags}
@@ -169,8 +169,8 @@ class _Recorder:
             if type(value) not in (int, float):
                 value = _plain(value)
             check_number("the measurement", abs(value) if self._signed else value)
-            if self._times != self._over:
-                value = value * self._times / self._over
+            if self._numerator != self._denominator:
+                value = value * self._numerator / self._denominator
         self._write(value, self._tags(metadata))
 
     def _tags(self, metadata: Fields) -> dict[str, str]:
@@ -179,7 +179,7 @@ class _Recorder:
         for tag, known in self._values.items():
             value = label(fields.get(tag))
             tags[tag] = value if _admit(known, value, metric.max_tag_values) else OVERFLOW
-        # Each tag's cap alone would still allow their product.
+        # Several tags, each within its cap, can still make too many combinations.
         if _admit(self._series, tuple(tags.values()), max(_MAX_SERIES, metric.max_tag_values + 1)):
             return tags
         return dict.fromkeys(tags, OVERFLOW)
@@ -193,15 +193,16 @@ def _plain(value: object) -> float:
 
 
 def _admit(known: set[Any], value: object, limit: int) -> bool:
+    """Say whether `value` is among the first `limit` distinct ones."""
     if len(known) < limit:
         known.add(value)
     return value in known
 
 
-def _instrument(metric: Metric, meter: Meter, unit: str) -> Callable[[float, Fields], None]:
+def _instrument(metric: Metric, meter: Meter, unit: str) -> Write:
     identity = metric.name, unit, metric.description
     if metric.kind == "last_value":
-        return create_gauge(meter, *identity).set
+        return gauge(meter, *identity)
     if metric.kind == "signed_sum":
         return meter.create_up_down_counter(*identity).add
     if metric.kind != "distribution":
@@ -209,7 +210,7 @@ def _instrument(metric: Metric, meter: Meter, unit: str) -> Callable[[float, Fie
     buckets = metric.buckets
     if buckets is None and unit in _TIME:
         buckets = [bound / _TIME[unit] for bound in _TIME_BUCKETS_NS]
-    return meter.create_histogram(*identity, explicit_bucket_boundaries_advisory=buckets).record
+    return histogram(meter, *identity, buckets)
 
 
 def _conversion(unit: str | tuple[str, str]) -> tuple[str, int, int]:

@@ -20,8 +20,9 @@ Routes = dict[str, Callable[[Fields, Fields], None]]
 """For each event's name, a function of its measurements and metadata."""
 
 SPAN_KEY = "telemetry_span_context"
-_SAID_ELSEWHERE = {"system_time", "monotonic_time", "count", "run_id", "parent_run_id", "agent"}
-_NOTED = (
+# A span event leaves out what its own time and its run's span already say.
+_ON_THE_SPAN = {"system_time", "monotonic_time", "count", "run_id", "parent_run_id", "agent"}
+_SPAN_EVENTS = (
     events.COMPRESSION_FAILED,
     events.RETRIED,
     events.THROTTLED,
@@ -47,23 +48,9 @@ class Agents:
         self._spans = spans
         self._tracer = tracer
         self._tool_failed = tool_failed
-        self._runs = names.RUNS.on(meter)
-        self._run_duration = names.RUN_DURATION.on(meter)
-        self._chat_duration = names.CHAT_DURATION.on(meter)
-        self._first_chunk = names.CHAT_FIRST_CHUNK.on(meter)
-        self._tokens = names.CHAT_TOKENS.on(meter)
-        self._cost = names.COST.on(meter)
-        self._tool_duration = names.TOOL_DURATION.on(meter)
-        self._rejections = names.REJECTIONS.on(meter)
-        self._compressions = names.COMPRESSIONS.on(meter)
-        self._detached = names.DETACHED.on(meter)
-        self._detached(0, {})  # Without a zero before it, PromQL can't see the first increase.
-        self._gauges = {
-            "runs_in_flight": names.RUNS_IN_FLIGHT.on(meter),
-            "abandoned_threads": names.ABANDONED_THREADS.on(meter),
-            "dropped_items": names.DROPPED_ITEMS.on(meter),
-            "event_loop_lag": names.LOOP_LAG.on(meter),
-        }
+        self._record = names.recorder(meter)
+        # Without a zero before it, PromQL can't see the first increase.
+        self._record(names.DETACHED, 0, {})
 
     def routes(self) -> Routes:
         return {
@@ -71,20 +58,24 @@ class Agents:
             **span_routes(events.MODEL, self._chat_start, self._chat_end),
             **span_routes(events.TOOL, self._tool_start, self._tool_end),
             **span_routes(events.VERIFICATION, self._verification_start, self._verification_end),
-            **{event.name: partial(self._note, event) for event in _NOTED},
+            **{event.name: partial(self._add_event, event) for event in _SPAN_EVENTS},
             events.USAGE_RECORDED.name: self._usage,
             events.CONTEXT_COMPRESSED.name: self._compressed,
             events.GUARDRAIL_REJECTED.name: self._rejected,
             events.POLLED.name: self._polled,
-            telemetry.HANDLER_FAILURE: lambda *_: self._detached(1, {}),
+            telemetry.HANDLER_FAILURE: lambda *_: self._record(names.DETACHED, 1, {}),
         }
 
+    def _start(self, key: str, operation: str, subject: str | None, attributes: Fields) -> None:
+        title = f"{operation} {subject}" if subject else operation
+        kind = SpanKind.CLIENT if operation == names.CHAT else SpanKind.INTERNAL
+        attributes[names.OPERATION] = operation
+        self._spans.start(key, self._tracer, title, attributes, kind)
+
     def _run_start(self, _: Fields, metadata: Fields) -> None:
-        attributes = rename(metadata, names.AGENT_LABELS)
-        attributes[names.OPERATION] = names.INVOKE_AGENT
-        run_id = attributes[names.RUN_ID] = metadata["run_id"]
-        title = _title(names.INVOKE_AGENT, metadata.get("agent"))
-        self._spans.start(run_id, self._tracer, title, attributes)
+        run_id = metadata["run_id"]
+        attributes = {**rename(metadata, names.AGENT_LABELS), names.RUN_ID: run_id}
+        self._start(run_id, names.INVOKE_AGENT, metadata.get("agent"), attributes)
 
     def _run_end(self, measurements: Fields, metadata: Fields) -> None:
         labels = rename(metadata, names.AGENT_LABELS)
@@ -93,8 +84,8 @@ class Agents:
             outcome = "cancelled" if error == "cancelled" else "error"
         else:
             outcome = "suspended" if metadata.get("execution_status") == "suspended" else "ok"
-        self._run_duration(measurements["duration"] / 1e9, labels)
-        self._runs(1, {**labels, "outcome": outcome})
+        self._record(names.RUN_DURATION, measurements["duration"] / 1e9, labels)
+        self._record(names.RUNS, 1, {**labels, "outcome": outcome})
         self._spans.end(metadata["run_id"], rename(measurements, names.RUN_RESULT), error)
 
     def _usage(self, measurements: Fields, metadata: Fields) -> None:
@@ -103,11 +94,9 @@ class Agents:
 
     def _chat_start(self, _: Fields, metadata: Fields) -> None:
         attributes = rename(metadata, names.MODEL_LABELS)
-        attributes[names.OPERATION] = names.CHAT
         if metadata.get("attempt", 1) > 1:
             attributes[names.ATTEMPT] = metadata["attempt"]
-        title = _title(names.CHAT, metadata.get("model"))
-        self._spans.start(metadata[SPAN_KEY], self._tracer, title, attributes, SpanKind.CLIENT)
+        self._start(metadata[SPAN_KEY], names.CHAT, metadata.get("model"), attributes)
 
     def _chat_end(self, measurements: Fields, metadata: Fields) -> None:
         labels = rename(metadata, names.MODEL_LABELS)
@@ -117,30 +106,29 @@ class Agents:
             attributes[names.FINISH_REASONS] = (metadata["finish_reason"],)
         for field, token_type in names.TOKEN_TYPES.items():
             if field in measurements:
-                self._tokens(measurements[field], {**labels, names.TOKEN_TYPE: token_type})
+                typed = {**labels, names.TOKEN_TYPE: token_type}
+                self._record(names.CHAT_TOKENS, measurements[field], typed)
         if "cost_nano_usd" in measurements:
             cost = attributes[names.COST_USD] = measurements["cost_nano_usd"] / 1e9
-            self._cost(cost, labels)
+            self._record(names.COST, cost, labels)
         if "time_to_first_token" in measurements:
             wait = attributes[names.FIRST_CHUNK] = measurements["time_to_first_token"] / 1e9
-            self._first_chunk(wait, labels)
+            self._record(names.CHAT_FIRST_CHUNK, wait, labels)
         if error := error_type(metadata):
             labels = {**labels, names.ERROR_TYPE: error}
-        self._chat_duration(measurements["duration"] / 1e9, labels)
+        self._record(names.CHAT_DURATION, measurements["duration"] / 1e9, labels)
         self._spans.end(metadata[SPAN_KEY], attributes, error)
 
     def _tool_start(self, _: Fields, metadata: Fields) -> None:
         attributes = rename(metadata, names.TOOL_LABELS)
-        attributes[names.OPERATION] = names.EXECUTE_TOOL
-        title = _title(names.EXECUTE_TOOL, metadata.get("tool"))
-        self._spans.start(metadata[SPAN_KEY], self._tracer, title, attributes)
+        self._start(metadata[SPAN_KEY], names.EXECUTE_TOOL, metadata.get("tool"), attributes)
 
     def _tool_end(self, measurements: Fields, metadata: Fields) -> None:
         labels = rename(metadata, names.TOOL_LABELS)
         if error := error_type(metadata):
             labels[names.ERROR_TYPE] = error
             self._tool_failed(metadata)
-        self._tool_duration(measurements["duration"] / 1e9, labels)
+        self._record(names.TOOL_DURATION, measurements["duration"] / 1e9, labels)
         self._spans.end(metadata[SPAN_KEY], error=error)
 
     def _verification_start(self, _: Fields, metadata: Fields) -> None:
@@ -150,22 +138,20 @@ class Agents:
         self._spans.end(metadata[SPAN_KEY], error=error_type(metadata))
 
     def _compressed(self, measurements: Fields, metadata: Fields) -> None:
-        self._compressions(1, rename(metadata, names.AGENT_LABELS))
-        self._note(events.CONTEXT_COMPRESSED, measurements, metadata)
+        self._record(names.COMPRESSIONS, 1, rename(metadata, names.AGENT_LABELS))
+        self._add_event(events.CONTEXT_COMPRESSED, measurements, metadata)
 
     def _rejected(self, measurements: Fields, metadata: Fields) -> None:
-        self._rejections(1, rename(metadata, {**names.AGENT_LABELS, "guardrail": "guardrail"}))
-        self._note(events.GUARDRAIL_REJECTED, measurements, metadata)
+        self._record(names.REJECTIONS, 1, rename(metadata, names.REJECTION_LABELS))
+        self._add_event(events.GUARDRAIL_REJECTED, measurements, metadata)
 
-    def _note(self, event: events.Declaration, measurements: Fields, metadata: Fields) -> None:
+    def _add_event(self, event: events.Declaration, measurements: Fields, metadata: Fields) -> None:
         if run := self._spans.get(metadata.get("run_id")):
             fields = {**measurements, **metadata}.items()
-            run.span.add_event(event.name, {k: v for k, v in fields if k not in _SAID_ELSEWHERE})
+            run.span.add_event(event.name, {k: v for k, v in fields if k not in _ON_THE_SPAN})
 
     def _polled(self, measurements: Fields, _: Fields) -> None:
         for field, value in measurements.items():
-            self._gauges[field](value / 1e9 if field == "event_loop_lag" else value, {})
-
-
-def _title(operation: str, subject: str | None) -> str:
-    return f"{operation} {subject}" if subject else operation
+            self._record(
+                names.GAUGES[field], value / 1e9 if field == "event_loop_lag" else value, {}
+            )

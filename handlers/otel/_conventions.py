@@ -1,11 +1,13 @@
-"""Every name that leaves the process. The GenAI conventions still move; they move only here."""
+"""Every name that leaves the process. When the GenAI conventions change, only this does."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import astuple, dataclass
+from functools import cache
+from typing import Any
 
 from opentelemetry.metrics import Meter
 
-from .._gauges import create_gauge
+from .._instruments import Write, gauge, histogram
 
 INVOKE_AGENT = "invoke_agent"
 CHAT = "chat"
@@ -15,10 +17,6 @@ PIPELINE_SPAN = "pipeline.run"
 STAGE_SPAN = "pipeline.stage"
 
 OPERATION = "gen_ai.operation.name"
-AGENT = "gen_ai.agent.name"
-PROVIDER = "gen_ai.provider.name"
-MODEL = "gen_ai.request.model"
-TOOL = "gen_ai.tool.name"
 TOKEN_TYPE = "gen_ai.token.type"
 FINISH_REASONS = "gen_ai.response.finish_reasons"
 FIRST_CHUNK = "gen_ai.response.time_to_first_chunk"
@@ -28,9 +26,10 @@ ATTEMPT = "beam_agent.attempt"
 COST_USD = "beam_agent.cost_usd"
 
 # Attributes by the event field that they come from.
-AGENT_LABELS = {"agent": AGENT}
-MODEL_LABELS = {"agent": AGENT, "model": MODEL, "provider": PROVIDER}
-TOOL_LABELS = {"agent": AGENT, "tool": TOOL}
+AGENT_LABELS = {"agent": "gen_ai.agent.name"}
+MODEL_LABELS = {**AGENT_LABELS, "model": "gen_ai.request.model", "provider": "gen_ai.provider.name"}
+TOOL_LABELS = {**AGENT_LABELS, "tool": "gen_ai.tool.name"}
+REJECTION_LABELS = {**AGENT_LABELS, "guardrail": "guardrail"}
 TOKEN_TYPES = {"input_tokens": "input", "output_tokens": "output"}
 CHAT_USAGE = {
     "input_tokens": "gen_ai.usage.input_tokens",
@@ -48,27 +47,30 @@ STAGE_TOKEN_KINDS = {
     "reasoning_tokens": "reasoning",
 }
 
-Write = Callable[[float, Mapping[str, Any]], None]
 
-
-class Instrument(NamedTuple):
-    """A counter; or a histogram, if it has buckets; or a gauge."""
+@dataclass(eq=False)
+class Instrument:
+    """A counter, unless it has a histogram's buckets or is among the `GAUGES`."""
 
     name: str
     unit: str
     description: str
     buckets: Sequence[float] | None = None
-    gauge: bool = False
 
-    def on(self, meter: Meter) -> Write:
-        identity = self.name, self.unit, self.description
-        if self.gauge:
-            return create_gauge(meter, *identity).set
-        if self.buckets is None:
-            return meter.create_counter(*identity).add
-        return meter.create_histogram(
-            *identity, explicit_bucket_boundaries_advisory=self.buckets
-        ).record
+
+def recorder(meter: Meter) -> Callable[[Instrument, float, Mapping[str, Any]], None]:
+    """Return `record(instrument, value, attributes)`, which makes each instrument on first use."""
+
+    @cache
+    def make(instrument: Instrument) -> Write:
+        name, unit, description, buckets = astuple(instrument)
+        if instrument in GAUGES.values():
+            return gauge(meter, name, unit, description)
+        if buckets:
+            return histogram(meter, name, unit, description, buckets)
+        return meter.create_counter(name, unit, description).add
+
+    return lambda instrument, value, attributes: make(instrument)(value, attributes)
 
 
 _CALL_SECONDS = [0.01 * 2**n for n in range(14)]
@@ -93,14 +95,17 @@ COMPRESSIONS = Instrument("beam_agent.context.compressions", "{compression}", "C
 COST = Instrument("beam_agent.cost", "{USD}", "Cost of model calls with a known price.")
 DETACHED = Instrument("beam_agent.handlers.detached", "{handler}", "Handlers detached for raising.")
 
-RUNS_IN_FLIGHT = Instrument("beam_agent.runs.in_flight", "{run}", "Runs under way.", gauge=True)
-ABANDONED_THREADS = Instrument(
-    "beam_agent.threads.abandoned", "{thread}", "Threads blocked in abandoned calls.", gauge=True
-)
-DROPPED_ITEMS = Instrument(
-    "beam_agent.handlers.dropped", "{item}", "Items that handlers' queues dropped.", gauge=True
-)
-LOOP_LAG = Instrument("beam_agent.event_loop.lag", "s", "Wait for a turn on the loop.", gauge=True)
+# Gauges, by the poller's measurement that each reports.
+GAUGES = {
+    "runs_in_flight": Instrument("beam_agent.runs.in_flight", "{run}", "Runs under way."),
+    "abandoned_threads": Instrument(
+        "beam_agent.threads.abandoned", "{thread}", "Threads blocked in abandoned calls."
+    ),
+    "dropped_items": Instrument(
+        "beam_agent.handlers.dropped", "{item}", "Items that handlers' queues dropped."
+    ),
+    "event_loop_lag": Instrument("beam_agent.event_loop.lag", "s", "Wait for a turn on the loop."),
+}
 
 PIPELINES_STARTED = Instrument("pipeline.run.started", "", "Pipelines begun.")
 PIPELINES_COMPLETED = Instrument("pipeline.run.completed", "", "Pipelines ended.")

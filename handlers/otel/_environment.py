@@ -15,7 +15,7 @@ from opentelemetry.trace import set_tracer_provider
 from beam_agent import telemetry
 
 from ..toolkit import Worker, at_exit, close_together
-from ._handler import attach, check_no_twin, span_patterns
+from ._handler import attach, check_not_attached, span_patterns
 
 _OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
@@ -27,7 +27,7 @@ def attach_from_environment(*spans: str) -> telemetry.Attachment:
     seconds at most for a collector. `spans` are prefixes, as for `attach`.
     """
     span_patterns(spans)  # Both checks come before any thread starts.
-    check_no_twin(None, None)
+    check_not_attached(None, None)
     span_exporters, metric_exporters = _exporters("traces"), _exporters("metrics")
     tracers = TracerProvider(shutdown_on_exit=False)
     for exporter in span_exporters:
@@ -37,7 +37,7 @@ def attach_from_environment(*spans: str) -> telemetry.Attachment:
         for each in metric_exporters
     ]
     meters = MeterProvider(readers, shutdown_on_exit=False)
-    # The SDK's shutdown waits out each exporter's retries, so it goes where it can be left behind.
+    # The SDK's shutdown waits out each exporter's retries, so it runs in threads that we can leave.
     closers = {
         provider: Worker[Any](name, lambda batch: batch[0].shutdown(), retry_delays_s=())
         for name, provider in (("trace export", tracers), ("metric export", meters))

@@ -1,7 +1,6 @@
 """The one handler that routes events to the tracers and meters."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import NamedTuple
 
 from opentelemetry.metrics import MeterProvider, get_meter_provider
@@ -15,7 +14,8 @@ from ._conventions import error_type
 from ._pipelines import Pipelines
 from ._spans import OpenSpans
 
-_OF_THE_BUS = {SPAN_KEY, "system_time", "monotonic_time", "duration", "error_type"}
+# A span says these in its own way, so they are no attributes.
+_SPAN_FIELDS = {SPAN_KEY, "system_time", "monotonic_time", "duration", "error_type"}
 
 
 class _Providers(NamedTuple):
@@ -49,7 +49,7 @@ def attach(
     tracers, meters = given.resolved()
     if not isinstance(tracers, TracerProvider) or not isinstance(meters, MeterProvider):
         raise TypeError("attach takes a TracerProvider and then a MeterProvider")
-    check_no_twin(tracer_provider, meter_provider)
+    check_not_attached(tracer_provider, meter_provider)
     patterns = span_patterns(spans)
     tracer = tracers.get_tracer(check_label("tracer_name", tracer_name or meter_name))
     open_spans = OpenSpans()
@@ -61,7 +61,6 @@ def attach(
     meter = meters.get_meter(check_label("meter_name", meter_name))
     agents = Agents(open_spans, tracer, meter, pipelines.tool_failed)
     routes = {**agents.routes(), **pipelines.routes()}
-    own_span = partial(_own_span, open_spans, tracer)
     faults = FaultLog("The OpenTelemetry handler")
 
     def handle(event: str, measurements: Fields, metadata: Fields) -> None:
@@ -69,7 +68,7 @@ def attach(
             if route := routes.get(event):
                 route(measurements, metadata)
             else:
-                own_span(event, measurements, metadata)
+                _application_span(open_spans, tracer, event, measurements, metadata)
         except Exception as error:
             faults.report(error)
 
@@ -85,7 +84,7 @@ def attach(
     return telemetry.attach_many(name, [*routes, *patterns], handle, given, on_detach=close)
 
 
-def check_no_twin(tracers: TracerProvider | None, meters: MeterProvider | None) -> None:
+def check_not_attached(tracers: TracerProvider | None, meters: MeterProvider | None) -> None:
     wanted = _Providers(tracers, meters).resolved()
     for row in telemetry.list_handlers(events.RUN.start.name):
         if isinstance(row.config, _Providers) and row.config.resolved() == wanted:
@@ -98,16 +97,17 @@ def span_patterns(spans: str | Iterable[str]) -> list[str]:
     return [f"{telemetry.check_name(name)}.*" for name in names]
 
 
-def _own_span(
+def _application_span(
     spans: OpenSpans, tracer: Tracer, event: str, measurements: Fields, metadata: Fields
 ) -> None:
+    """Trace a `telemetry.span` under one of the prefixes that `attach` was given."""
     name, _, phase = event.rpartition(".")
     if (key := metadata.get(SPAN_KEY)) is None:
         return
     attributes = {
         str(field): label(value) if isinstance(value, str) else value
         for field, value in (*metadata.items(), *measurements.items())
-        if isinstance(value, str | int | float) and field not in _OF_THE_BUS
+        if isinstance(value, str | int | float) and field not in _SPAN_FIELDS
     }
     if phase == "start":
         spans.start(key, tracer, name, attributes)

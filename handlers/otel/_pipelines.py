@@ -23,13 +23,7 @@ class Pipelines:
     def __init__(self, spans: OpenSpans, tracer: Tracer, meter: Meter) -> None:
         self._spans = spans
         self._tracer = tracer
-        self._started = names.PIPELINES_STARTED.on(meter)
-        self._completed = names.PIPELINES_COMPLETED.on(meter)
-        self._duration = names.PIPELINE_DURATION.on(meter)
-        self._stage_completed = names.STAGES_COMPLETED.on(meter)
-        self._stage_duration = names.STAGE_DURATION.on(meter)
-        self._tokens = names.STAGE_TOKENS.on(meter)
-        self._tools_failed = names.STAGE_TOOLS_FAILED.on(meter)
+        self._record = names.recorder(meter)
 
     def routes(self) -> Routes:
         return {
@@ -43,47 +37,48 @@ class Pipelines:
         """Count a failed call against the stage that it ran in, if any."""
         tool = self._spans.get(metadata[SPAN_KEY])
         if tool and (stage := cast("Fields | None", tool.get(_STAGE))):
-            self._tools_failed(1, {**stage, "tool_name": metadata.get("tool", MISSING)})
+            tags = {**stage, "tool_name": metadata.get("tool", MISSING)}
+            self._record(names.STAGE_TOOLS_FAILED, 1, tags)
 
     def _start(self, _: Fields, metadata: Fields) -> None:
         tags = {"pipeline_name": metadata["pipeline"]}
         self._spans.start(metadata[SPAN_KEY], self._tracer, names.PIPELINE_SPAN, tags)
-        self._started(1, tags)
+        self._record(names.PIPELINES_STARTED, 1, tags)
 
     def _end(self, measurements: Fields, metadata: Fields) -> None:
         tags = {"pipeline_name": metadata["pipeline"], "outcome": _outcome(metadata)}
-        self._completed(1, tags)
-        self._duration(measurements["duration"] / 1e9, tags)
+        self._record(names.PIPELINES_COMPLETED, 1, tags)
+        self._record(names.PIPELINE_DURATION, measurements["duration"] / 1e9, tags)
         self._spans.end(metadata[SPAN_KEY], tags, error_type(metadata))
 
     def _stage_start(self, _: Fields, metadata: Fields) -> None:
-        key, tags, inherited = metadata[SPAN_KEY], _placed(metadata), {_STAGE: _stage(metadata)}
-        self._spans.start(key, self._tracer, names.STAGE_SPAN, tags, inherited=inherited)
+        tags, values = _stage_and_phase(metadata), {_STAGE: _stage(metadata)}
+        self._spans.start(metadata[SPAN_KEY], self._tracer, names.STAGE_SPAN, tags, values=values)
 
     def _stage_end(self, measurements: Fields, metadata: Fields) -> None:
-        tags = {**_placed(metadata), "outcome": _outcome(metadata)}
-        self._stage_duration(measurements["duration"] / 1e9, tags)
+        tags = {**_stage_and_phase(metadata), "outcome": _outcome(metadata)}
+        self._record(names.STAGE_DURATION, measurements["duration"] / 1e9, tags)
         error = error_type(metadata)
         unstated = Termination.CANCELLED if error == "cancelled" else Termination.UNSPECIFIED
         tags = {**tags, "termination_cause": metadata.get("termination_cause", unstated.value)}
-        self._stage_completed(1, tags)
+        self._record(names.STAGES_COMPLETED, 1, tags)
         self._spans.end(metadata[SPAN_KEY], tags, error)
 
     def _stage_skipped(self, _: Fields, metadata: Fields) -> None:
         ending = {"outcome": "Skipped", "termination_cause": Termination.SKIPPED.value}
-        self._stage_completed(1, {**_placed(metadata), **ending})
+        self._record(names.STAGES_COMPLETED, 1, {**_stage_and_phase(metadata), **ending})
 
     def _stage_usage(self, measurements: Fields, metadata: Fields) -> None:
         for field, kind in names.STAGE_TOKEN_KINDS.items():
             if tokens := measurements.get(field):
-                self._tokens(tokens, {**_stage(metadata), "token_kind": kind})
+                self._record(names.STAGE_TOKENS, tokens, {**_stage(metadata), "token_kind": kind})
 
 
 def _stage(metadata: Fields) -> Fields:
     return {"pipeline_name": metadata["pipeline"], "stage_name": metadata["stage"]}
 
 
-def _placed(metadata: Fields) -> Fields:
+def _stage_and_phase(metadata: Fields) -> Fields:
     return {**_stage(metadata), "phase_name": metadata.get("phase", MISSING)}
 
 

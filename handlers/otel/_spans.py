@@ -16,21 +16,21 @@ from ._conventions import ERROR_TYPE
 _MAX_OPEN = 100_000
 
 
-class Scope(Context):
-    """The context inside one of our spans."""
+class OpenSpan(Context):
+    """The context inside one of our spans, with the `outer` one to return to when it ends."""
 
     __slots__ = ("outer", "span")
     span: Span
     outer: Context
 
 
-_NOWHERE = Context()
+_EMPTY = Context()
 
 
 class OpenSpans:
     def __init__(self) -> None:
-        self._scopes: dict[Hashable, Scope] = {}
-        self.get = self._scopes.get
+        self._open: dict[Hashable, OpenSpan] = {}
+        self.get = self._open.get
 
     def start(
         self,
@@ -39,37 +39,37 @@ class OpenSpans:
         name: str,
         attributes: Mapping[str, Any],
         kind: SpanKind = SpanKind.INTERNAL,
-        inherited: Mapping[str, object] = _NOWHERE,
+        values: Mapping[str, object] = _EMPTY,
     ) -> None:
-        """Start a span under the current one, and make it current, with any `inherited` values."""
-        if len(self._scopes) >= _MAX_OPEN:  # Someone emits starts that never end.
-            self.end(next(iter(self._scopes)), error="abandoned")
+        """Start a span under the current one, and make it current, with `values` in its context."""
+        if len(self._open) >= _MAX_OPEN:  # Someone emits starts that never end.
+            self.end(next(iter(self._open)), error="abandoned")
         outer = context.get_current()
         span = tracer.start_span(name, outer, kind, attributes)
-        scope = self._scopes[key] = Scope(set_span_in_context(span, outer), **inherited)
-        scope.span, scope.outer = span, outer
-        context.attach(scope)
+        opened = self._open[key] = OpenSpan(set_span_in_context(span, outer), **values)
+        opened.span, opened.outer = span, outer
+        context.attach(opened)
 
     def end(
         self, key: Hashable, attributes: Mapping[str, Any] | None = None, error: str | None = None
     ) -> None:
         """End a span, unless it began before the handler was attached."""
-        scope = self._scopes.pop(key, None)
-        if scope is None:
+        opened = self._open.pop(key, None)
+        if opened is None:
             return
         current = context.get_current()
-        if current is scope:
-            context.attach(scope.outer)
-        elif isinstance(current, Scope) and current.outer is scope:  # Ended out of order.
-            current.outer = scope.outer
-        scope.outer = _NOWHERE
+        if current is opened:
+            context.attach(opened.outer)
+        elif isinstance(current, OpenSpan) and current.outer is opened:  # Ended out of order.
+            current.outer = opened.outer
+        opened.outer = _EMPTY  # A task that outlives the span mustn't keep its ancestors alive.
         if attributes:
-            scope.span.set_attributes(attributes)
+            opened.span.set_attributes(attributes)
         if error:
-            scope.span.set_attribute(ERROR_TYPE, error)
-            scope.span.set_status(StatusCode.ERROR)
-        scope.span.end()
+            opened.span.set_attribute(ERROR_TYPE, error)
+            opened.span.set_status(StatusCode.ERROR)
+        opened.span.end()
 
     def end_all(self) -> None:
-        for key in reversed(list(self._scopes)):
+        for key in reversed(list(self._open)):
             self.end(key)

@@ -52,8 +52,8 @@ class SQLite:
             uri, timeout=self._timeout, isolation_level=None, check_same_thread=False, uri=True
         )
 
-    def moved(self) -> bool:
-        """Say whether the path has lost the file that is open, where writes would vanish."""
+    def file_replaced(self) -> bool:
+        """Say whether the open file was deleted or replaced, so that writes to it would vanish."""
         try:
             return self._path.stat().st_ino != self._inode
         except OSError:
@@ -69,7 +69,7 @@ class SQLite:
     def lock_schema(self, connection: Connection) -> None:
         """A write transaction already excludes all others."""
 
-    def adopt(self, driver: Any) -> None:
+    def configure(self, driver: Any) -> None:
         """Switch to WAL. Alone among statements, this one doesn't wait for a lock."""
         deadline = time.monotonic() + self._timeout
         while True:
@@ -113,10 +113,14 @@ class PostgreSQL:
         engine = create_engine(
             self._url, pool_size=self.connections, pool_use_lifo=True, pool_pre_ping=True
         )
-        event.listen(engine, "connect", _limit_lock_waits(self._timeout_ms))
+        event.listen(engine, "connect", self._limit_lock_waits)
         return engine
 
-    def moved(self) -> bool:
+    def _limit_lock_waits(self, driver: Any, _: object) -> None:
+        driver.execute(f"SET lock_timeout = {self._timeout_ms}")
+        driver.commit()
+
+    def file_replaced(self) -> bool:
         return False
 
     def begin(self, driver: Any, mode: Mode) -> None:
@@ -130,8 +134,8 @@ class PostgreSQL:
     def lock_schema(self, connection: Connection) -> None:
         connection.execute(select(func.pg_advisory_xact_lock(self._SCHEMA_LOCK)))
 
-    def adopt(self, driver: Any) -> None:
-        """The server's settings are its owner's."""
+    def configure(self, driver: Any) -> None:
+        """Change nothing: a server's settings are for its owner to choose."""
 
     def explain(self, error: BaseException) -> str:
         state = getattr(error, "sqlstate", None) or ""
@@ -140,11 +144,3 @@ class PostgreSQL:
         if state[:2] in ("22", "23", "P0"):  # These messages may quote what was being stored.
             return type(error).__name__
         return one_line(str(error).partition("\n")[0])
-
-
-def _limit_lock_waits(milliseconds: int) -> Any:
-    def on_connect(driver: Any, _: object) -> None:
-        driver.execute(f"SET lock_timeout = {milliseconds}")
-        driver.commit()
-
-    return on_connect

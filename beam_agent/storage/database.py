@@ -4,6 +4,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from queue import Empty, SimpleQueue
 from threading import Lock
@@ -39,15 +40,19 @@ class Database:
         self._read_only = read_only
         self._ready = False
         self._preparing = Lock()
-        self._stall = (0.0, "")
+        self._last_timeout = (0.0, "")
         self._paused = 0
-        self._slots: SimpleQueue[None] = SimpleQueue()
+        self._slots: SimpleQueue[None] = SimpleQueue()  # A token for each free connection.
         for _ in range(self.backend.connections):
             self._slots.put(None)
         _open.add(self)
 
-    def transact(self, work: Callable[[Connection], _T], mode: Mode, asked: float) -> _T:
-        """Run `work` in one transaction, which was `asked` for at that monotonic time."""
+    def submit(self, work: Callable[[Connection], _T], mode: Mode) -> Future[_T]:
+        return self.threads.submit(functools.partial(self.transact, work, mode, monotonic()))
+
+    def transact(self, work: Callable[[Connection], _T], mode: Mode, asked: float = 0) -> _T:
+        """Run `work` in one transaction. `asked` is when it was submitted, if it was."""
+        asked = asked or monotonic()
         self._slots.get()
         try:
             with nullcontext() if mode == "read" else self.backend.writing:
@@ -56,13 +61,13 @@ class Database:
             self._slots.put(None)
 
     def _attempt(self, work: Callable[[Connection], _T], mode: Mode, asked: float) -> _T:
-        # Those who queued behind a wait that timed out share its fate, and don't each wait again.
-        stalled, message = self._stall
-        if asked < stalled:
+        # Work that queued behind a timeout fails with it, instead of waiting as long again.
+        timed_out, message = self._last_timeout
+        if asked < timed_out:
             raise StoreError(message)
         started = monotonic()
         try:
-            if not self._ready or self.backend.moved():
+            if not self._ready or self.backend.file_replaced():
                 self._prepare()
             return self._run(work, mode)
         except StatementError as error:
@@ -78,7 +83,7 @@ class Database:
         # Raised out here, so that it keeps no hold of an exception that quotes the statement.
         message = f"can't use the store {self._name}: {cause}"
         if monotonic() - started >= self._timeout * 0.9:
-            self._stall = monotonic(), message
+            self._last_timeout = monotonic(), message
         raise StoreError(message)
 
     def _run(self, work: Callable[[Connection], _T], mode: Mode) -> _T:
@@ -92,7 +97,7 @@ class Database:
                 self._engine = self.backend.make_engine()
                 self._driver_errors = (self._engine.dialect.loaded_dbapi.Error,)
                 self._closer = weakref.finalize(self, self._engine.dispose)
-            if self._ready and self.backend.moved():
+            if self._ready and self.backend.file_replaced():
                 self._ready = False
                 self._engine.dispose()
             if self._ready:
@@ -102,7 +107,7 @@ class Database:
                 migrations.check_readable(version)
             else:
                 with self._engine.connect() as connection:
-                    self.backend.adopt(connection.connection.dbapi_connection)
+                    self.backend.configure(connection.connection.dbapi_connection)
                 if version != migrations.latest():
                     self._run(self._migrate, "write")
             self._ready = True
@@ -110,6 +115,11 @@ class Database:
     def _migrate(self, connection: Connection) -> None:
         self.backend.lock_schema(connection)
         migrations.upgrade(connection)
+
+    def close(self) -> None:
+        with _pausing:
+            self.pause()
+            self.unpause()
 
     def pause(self) -> None:
         """Wait for the transactions under way, admit no more, and close every connection."""
@@ -131,12 +141,6 @@ database = functools.lru_cache(maxsize=64)(Database)
 _open: "weakref.WeakSet[Database]" = weakref.WeakSet()
 _inherited: list[Database] = []
 _pausing = Lock()
-
-
-def close(database: Database) -> None:
-    with _pausing:
-        database.pause()
-        database.unpause()
 
 
 def _before_fork() -> None:

@@ -16,9 +16,8 @@ from sqlalchemy import (
     text,
     tuple_,
 )
-from sqlalchemy.dialects import postgresql, sqlite
 
-from .schema import Key, metadata, now_ms
+from .schema import Key, metadata, now_ms, upsert
 
 HEARTBEAT_SECONDS = 5.0
 LOST_AFTER_MS = 30_000
@@ -28,8 +27,8 @@ KINDS = (
     *("run", "pipeline", "stage", "model", "tool", "verification"),
     *("compression", "rejection", "policy", "skip", "detachment", "drop"),
 )
-WHOLE = text("id = ''")
-"""Picks the rows of runs and pipelines themselves, in the words of the index that has them."""
+RUN_ITSELF = text("id = ''")
+"""Picks runs and pipelines, not their steps. It is literal SQL, to match the partial index."""
 
 _CHUNK = 5000
 _FIGURES = ("agent", "error", "duration_us", "input_tokens", "output_tokens", "cost_nano_usd")
@@ -60,8 +59,8 @@ history = Table(
     Index(
         "beam_agent_history_of_runs",
         *("kind", "started_us", *_FIGURES, "overhead_us", "status", "seen_ms", "id"),
-        sqlite_where=WHOLE,
-        postgresql_where=WHOLE,
+        sqlite_where=RUN_ITSELF,
+        postgresql_where=RUN_ITSELF,
     ),
     Index(
         "beam_agent_history_by_parent", "parent_id", sqlite_where=_NESTED, postgresql_where=_NESTED
@@ -79,9 +78,7 @@ def save(rows: Sequence[dict[str, Any]], connection: Connection) -> None:
 
 @functools.cache
 def _upsert(dialect: str) -> Any:
-    insert = (
-        (sqlite if dialect == "sqlite" else postgresql).insert(history).values(seen_ms=now_ms())
-    )
+    insert = upsert(dialect, history).values(seen_ms=now_ms())
     ending = ["status", "error", "duration_us", "overhead_us", "details"]
     ending += ["input_tokens", "output_tokens", "cost_nano_usd"]
     return insert.on_conflict_do_update(

@@ -4,16 +4,13 @@ import asyncio
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
-from time import monotonic
 from typing import Any, TypeAlias, TypeVar
 
 from sqlalchemy import Connection, make_url
 
 from .._runtime.tasks import wake
 from . import urls
-from .backends import Mode
-from .database import close, database
+from .database import Database, database
 
 _T = TypeVar("_T")
 StoreLike: TypeAlias = "Store | str | os.PathLike[str]"
@@ -36,7 +33,7 @@ class Store:
 
     def read_sync(self, work: Callable[[Connection], _T]) -> _T:
         """Run `work` on one snapshot of the store, in this thread."""
-        return database(self._url, self._read_only).transact(work, "read", monotonic())
+        return self._database.transact(work, "read")
 
     def write_sync(self, work: Callable[[Connection], _T], *, durable: bool = True) -> _T:
         """Run `work` and commit, in this thread. Unless `durable`, a power cut may undo it.
@@ -44,12 +41,11 @@ class Store:
         SQLite admits one writer at a time. PostgreSQL admits many, and each statement sees what
         the others have committed: lock a row, or write conditionally, before relying on it.
         """
-        mode: Mode = "write" if durable else "unsynced"
-        return database(self._url, self._read_only).transact(work, mode, monotonic())
+        return self._database.transact(work, "write" if durable else "unsynced")
 
     async def read(self, work: Callable[[Connection], _T]) -> _T:
         """`read_sync`, in one of the store's threads."""
-        return await asyncio.wrap_future(self._submit(work, "read"))
+        return await asyncio.wrap_future(self._database.submit(work, "read"))
 
     async def write(
         self,
@@ -70,22 +66,22 @@ class Store:
             await done
         except asyncio.CancelledError:
             if undo is not None:
-                threads = database(self._url, self._read_only).threads
+                threads = self._database.threads  # Undone only if the write succeeds.
                 threads.submit(lambda: job.exception() or self.write_sync(undo, durable=durable))
             raise
         return job.result()
 
     def write_soon(self, work: Callable[[Connection], _T], *, durable: bool = True) -> "Future[_T]":
         """Start a `write` from any thread, without waiting for it."""
-        return self._submit(work, "write" if durable else "unsynced")
+        return self._database.submit(work, "write" if durable else "unsynced")
 
     def close(self) -> None:
         """Close this process's connections. The next transaction opens them again."""
-        close(database(self._url, self._read_only))
+        self._database.close()
 
-    def _submit(self, work: Callable[[Connection], _T], mode: Mode) -> "Future[_T]":
-        shared = database(self._url, self._read_only)
-        return shared.threads.submit(partial(shared.transact, work, mode, monotonic()))
+    @property
+    def _database(self) -> Database:
+        return database(self._url, self._read_only)
 
     def __eq__(self, other: Any) -> bool:
         return isinstance(other, Store) and vars(other) == vars(self)

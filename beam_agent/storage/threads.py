@@ -5,8 +5,7 @@ A stock executor won't do: it refuses work once the main thread ends, though oth
 
 import atexit
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
+from concurrent.futures import Future, wait
 from queue import Empty, SimpleQueue
 from threading import Lock, Thread
 from typing import Any, TypeVar
@@ -17,6 +16,7 @@ _T = TypeVar("_T")
 _IDLE_SECONDS = 60.0
 _unfinished: set[Future[Any]] = set()
 after_fork(_unfinished.clear)
+atexit.register(lambda: wait(list(_unfinished)))
 
 
 class Threads:
@@ -58,10 +58,3 @@ class Threads:
             job.set_exception(error)
         with self._lock:
             self._jobs -= 1
-
-
-@atexit.register
-def _finish() -> None:
-    for job in list(_unfinished):
-        with suppress(Exception):
-            job.result()

@@ -1,10 +1,10 @@
 """`beam-agent dashboard` and `beam-agent stats`. `--help` imports this, so the rest loads late."""
 
 import asyncio
-import json as jsonlib
 import webbrowser
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from json import dumps
 from threading import Thread
 from typing import Annotated
 
@@ -83,7 +83,7 @@ def stats(
         selection = Selection.parse({"range": range, "agent": agent})
         figures = Store(store, read_only=True).read_sync(lambda db: overview(db, selection))
     if json:
-        print(jsonlib.dumps(figures))
+        print(dumps(figures))
     else:
         print_overview(figures)
 

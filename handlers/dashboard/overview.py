@@ -3,100 +3,88 @@
 import json
 import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from sqlalchemy import Connection, Text, cast, func, literal_column, select
 
-from .queries import SPENDING, c, fresh, within
+from .queries import SPENDING, c, status, within
 from .selection import STATUSES, Selection
 
 PERCENTILES = (50, 95, 99)
 _DETACHMENTS = 20
+_TIMES = ("duration_us", "overhead_us")
 
-
-@dataclass
-class Tally:
-    """A group of runs. Each counts its own tokens and cost, so a child run's count once."""
-
-    statuses: Counter[str] = field(default_factory=Counter)
-    spending: Counter[str] = field(default_factory=Counter)
-    durations: list[int] = field(default_factory=list)
-    overheads: list[int] = field(default_factory=list)
-
-    def absorb(self, other: "Tally") -> None:
-        self.statuses.update(other.statuses)
-        self.spending.update(other.spending)
-        self.durations += other.durations
-        self.overheads += other.overheads
-
-    def summary(self) -> dict[str, Any]:
-        cost = self.spending.get("cost_nano_usd")
-        return {
-            "runs": self.statuses.total(),
-            **{status: self.statuses[status] for status in STATUSES},
-            "duration_ms": _percentiles(self.durations),
-            "overhead_ms": _percentiles(self.overheads),
-            "input_tokens": self.spending.get("input_tokens"),
-            "output_tokens": self.spending.get("output_tokens"),
-            "cost_usd": None if cost is None else cost / 1e9,
-        }
+_Group = dict[str, Any]
+"""The runs that share a time slot, an agent, a status and an error: their sums and their times."""
 
 
 def overview(connection: Connection, selection: Selection) -> dict[str, Any]:
     """Return plain JSON values. `None` is unknown, which is not zero."""
     width = selection.slot_us
     first, last = selection.since_us // width, selection.now_us // width
-    everything, failures = Tally(), Counter[str]()
-    by_agent: dict[str, Tally] = defaultdict(Tally)
-    by_slot = {slot: Tally() for slot in range(first, last + 1)}
-    for group in _groups(connection, selection):
-        status = "lost" if group.status == "running" and not group.fresh else group.status
-        if status == "failed":
-            failures[group.error] += group.runs
-        # Sorted here and at each level above, so that every later sort only has to merge.
-        tally = Tally(
-            Counter({status: group.runs}),
-            Counter({name: int(n) for name in SPENDING if (n := getattr(group, name)) is not None}),
-            *(sorted(json.loads(f"[{text or ''}]")) for text in group[-2:]),
-        )
-        by_agent[group.agent].absorb(tally)
-        by_slot[min(group.slot, last)].absorb(tally)
-    agents = {}
-    for name in sorted(by_agent, key=lambda name: (-by_agent[name].statuses.total(), name)):
-        agents[name] = by_agent[name].summary()
-        everything.absorb(by_agent[name])
+    groups, failures = _groups(connection, selection), Counter[str]()
+    by_agent: dict[str, list[_Group]] = defaultdict(list)
+    by_slot: dict[int, list[_Group]] = {slot: [] for slot in range(first, last + 1)}
+    for group in groups:
+        by_agent[group["agent"]].append(group)
+        by_slot[min(group["slot"], last)].append(group)
+        if group["status"] == "failed":
+            failures[group["error"]] += group["runs"]
+    agents = {name: _summary(by_agent[name]) for name in sorted(by_agent)}
     return {
         "version": 1,
         "range": selection.range,
         "agent": selection.agent or None,
-        **everything.summary(),
+        **_summary(groups),
         "failures": dict(failures.most_common()),
         "rejections": _rejections(connection, selection),
         **_recording_troubles(connection, selection),
-        "agents": agents,
+        "agents": dict(sorted(agents.items(), key=lambda item: -item[1]["runs"])),
         "series": [
-            {"time_ms": slot * width // 1000, **tally.summary()} for slot, tally in by_slot.items()
+            {"time_ms": slot * width // 1000, **_summary(each)} for slot, each in by_slot.items()
         ],
     }
 
 
-def _groups(connection: Connection, selection: Selection) -> Any:
+def _groups(connection: Connection, selection: Selection) -> list[_Group]:
     slot = c.started_us.op("/")(literal_column(str(selection.slot_us))).label("slot")
-    keys = slot, c.agent, c.status, c.error, ((c.status == "running") & fresh).label("fresh")
-    # Exact percentiles need every value, and one string crosses the driver far faster than rows.
-    samples = (
-        func.aggregate_strings(cast(c[n], Text), ",") for n in ("duration_us", "overhead_us")
-    )
+    keys = slot, c.agent, status, c.error
     sums = (func.sum(c[name]).label(name) for name in SPENDING)
-    query = select(*keys, func.count().label("runs"), *sums, *samples)
+    # Exact percentiles need every value, and one string crosses the driver far faster than rows.
+    times = (func.aggregate_strings(cast(c[name], Text), ",").label(name) for name in _TIMES)
+    query = select(*keys, func.count().label("runs"), *sums, *times)
     positions: Any = (literal_column(str(n + 1)) for n in range(len(keys)))
-    return connection.execute(query.where(*within(selection, "run")).group_by(*positions))
+    rows = connection.execute(query.where(*within(selection, "run")).group_by(*positions))
+    # Sorted once here, so that each summary's sort only has to merge.
+    return [
+        {**row, **{name: sorted(json.loads(f"[{row[name] or ''}]")) for name in _TIMES}}
+        for row in rows.mappings()
+    ]
 
 
-def _percentiles(microseconds: list[int]) -> dict[str, float | None]:
+def _summary(groups: list[_Group]) -> dict[str, Any]:
+    """Each run counts its own tokens and cost, so a child run's count once."""
+
+    def total(name: str) -> int | None:
+        known = [group[name] for group in groups if group[name] is not None]
+        return int(sum(known)) if known else None
+
+    cost = total("cost_nano_usd")
+    return {
+        "runs": total("runs") or 0,
+        **{name: sum(g["runs"] for g in groups if g["status"] == name) for name in STATUSES},
+        "duration_ms": _percentiles(groups, "duration_us"),
+        "overhead_ms": _percentiles(groups, "overhead_us"),
+        "input_tokens": total("input_tokens"),
+        "output_tokens": total("output_tokens"),
+        "cost_usd": None if cost is None else cost / 1e9,
+    }
+
+
+def _percentiles(groups: list[_Group], time: str) -> dict[str, float | None]:
     """By nearest rank, so each is the figure of a real run."""
-    microseconds.sort()
+    microseconds = sorted(chain.from_iterable(group[time] for group in groups))
     ranks = {f"p{p}": math.ceil(p * len(microseconds) / 100) for p in PERCENTILES}
     return {name: microseconds[rank - 1] / 1000 if rank else None for name, rank in ranks.items()}
 

@@ -1,4 +1,4 @@
-"""Each page, as a function from a snapshot of the history to HTML."""
+"""What each page's template is given, from one snapshot of the history."""
 
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,8 @@ _templates = Environment(
     lstrip_blocks=True,
 )
 _templates.globals.update(RANGES=RANGES, STATUSES=STATUSES)
-_templates.filters.update(
-    {
-        name: getattr(formats, name)
-        for name in ("count", "duration", "microseconds", "money", "nano_usd", "percent", "moment")
-    }
-)
+for name in ("count", "duration", "microseconds", "money", "nano_usd", "percent", "moment"):
+    _templates.filters[name] = getattr(formats, name)
 
 
 def render(template: str, **values: Any) -> str:

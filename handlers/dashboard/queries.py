@@ -1,4 +1,4 @@
-"""What the pages ask of the history, but for the overview."""
+"""What the pages ask of the history. The overview's queries are in `overview.py`."""
 
 import json
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Select, case, func, select, tuple_
 
-from beam_agent.storage.history import LOST_AFTER_MS, WHOLE, history
+from beam_agent.storage.history import LOST_AFTER_MS, RUN_ITSELF, history
 from beam_agent.storage.schema import now_ms
 
 from .selection import Selection
@@ -17,15 +17,17 @@ MAX_ROWS = 1000
 """Of one waterfall or one table."""
 
 c = history.c
-fresh = c.seen_ms > select(now_ms() - LOST_AFTER_MS).scalar_subquery()
-_status = case(((c.status == "running") & ~fresh, "lost"), else_=c.status)
-_rows = select(*(column for column in c if column is not c.status), _status.label("status"))
+_silent = c.seen_ms <= select(now_ms() - LOST_AFTER_MS).scalar_subquery()
+status = case(((c.status == "running") & _silent, "lost"), else_=c.status).label("status")
+"""The stored status, except that a run whose process has gone silent is lost."""
+_rows = select(*(column for column in c if column is not c.status), status)
 
 
 def within(selection: Selection, kind: str) -> list[Any]:
+    """Return the conditions for rows of one kind, in the selected range and of its agent."""
     conditions: list[Any] = [c.kind == kind, c.started_us >= selection.since_us]
     if kind in ("run", "pipeline"):
-        conditions.append(WHOLE)
+        conditions.append(RUN_ITSELF)
     return [*conditions, c.agent == selection.agent] if selection.agent else conditions
 
 
@@ -33,7 +35,7 @@ def agents(connection: Connection) -> list[str]:
     """Name the agents and the pipelines that there are to filter by."""
     names: set[str] = set()
     for kind in ("run", "pipeline"):
-        query = select(c.agent).where(c.kind == kind, WHOLE).distinct().limit(MAX_ROWS)
+        query = select(c.agent).where(c.kind == kind, RUN_ITSELF).distinct().limit(MAX_ROWS)
         names.update(connection.scalars(query))
     return sorted(names)
 
@@ -47,7 +49,7 @@ def runs(connection: Connection, selection: Selection) -> list[dict[str, Any]]:
     """Return a page of runs and pipelines, newest first, and one more if there is another page."""
     query = _rows.order_by(c.started_us.desc(), c.run_id.desc()).limit(PAGE + 1)
     if selection.status:
-        query = query.where(_status == selection.status)
+        query = query.where(status == selection.status)
     if selection.error:
         query = query.where(c.error == selection.error)
     if selection.before:

@@ -20,9 +20,9 @@ class Bar(NamedTuple):
 
 def lay_out(rows: list[Row], run: Row, now_us: int) -> tuple[list[Bar], int]:
     """Return the bars in reading order, and the microseconds that they span."""
-    runs = {row["run_id"]: row for row in rows if not row["id"]}
+    runs = {row["run_id"]: row for row in rows if not row["id"]}  # Only steps have an `id`.
     rows = [row for row in rows if row["run_id"] in runs]
-    for row in rows:  # Only a run is vouched for, so an open step shares its fate.
+    for row in rows:  # Only runs have a heartbeat, so an open step is lost unless its run is live.
         if row["status"] in ("running", "lost") and row["id"]:
             row["status"] = "running" if runs[row["run_id"]]["status"] == "running" else "lost"
     end = max(row["started_us"] + (row["duration_us"] or 0) for row in rows)
@@ -34,17 +34,17 @@ def lay_out(rows: list[Row], run: Row, now_us: int) -> tuple[list[Bar], int]:
         return int(end if is_open else row["started_us"] + (row["duration_us"] or 0))
 
     inside: dict[tuple[str, str], list[Row]] = defaultdict(list)
-    hosts: dict[str, list[Row]] = defaultdict(list)
+    callers: dict[str, list[Row]] = defaultdict(list)
     for row in sorted(rows, key=lambda row: (row["started_us"], bool(row["id"]))):
         if row["id"]:
             inside[row["run_id"], ""].append(row)
             if row["kind"] in ("tool", "stage"):
-                hosts[row["run_id"]].append(row)
+                callers[row["run_id"]].append(row)
         elif row is not run:
-            # Events don't say which of several parallel steps it was; take the closest fit.
-            fits = [host for host in hosts[row["parent_id"]] if ending(host) + 1 >= ending(row)]
-            host = min(reversed(fits), key=ending, default={"id": ""})
-            inside[row["parent_id"], host["id"]].append(row)
+            # Events don't say which step started a child run: take the first to end after it.
+            fits = [step for step in callers[row["parent_id"]] if ending(step) + 1 >= ending(row)]
+            caller = min(reversed(fits), key=ending, default={"id": ""})
+            inside[row["parent_id"], caller["id"]].append(row)
 
     def walk(row: Row, depth: int) -> Iterator[Bar]:
         left = 100 * max(0, row["started_us"] - run["started_us"]) / whole

@@ -1,19 +1,19 @@
 """Records the runtime's events in a store, for `beam-agent dashboard` and `beam-agent stats`."""
 
 import os
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from time import time_ns
-from typing import Any, Self
+from typing import Any
 
 from beam_agent import events, telemetry
 from beam_agent.storage import Store, StoreError, StoreLike, history
 
 from ..toolkit import FLUSH_SECONDS, Ticker, Worker, check_count, check_number
-from ._rows import RECORDED, Seen, note, to_rows
+from ._rows import RECORDED, Seen, process_row, to_rows
 
-_TOTALS = {events.USAGE_RECORDED.name, events.STAGE_USAGE.name}
-_TOTALLED = {event.name for span in (events.RUN, events.STAGE) for event in span[1:]}
+_USAGE = {events.USAGE_RECORDED.name, events.STAGE_USAGE.name}
+_AFTER_USAGE = {event.name for span in (events.RUN, events.STAGE) for event in span[1:]}
 _BEGINNINGS = {span.start.name for span in (events.RUN, events.PIPELINE)}
 _ENDINGS = {event.name for span in (events.RUN, events.PIPELINE) for event in span[1:]}
 
@@ -36,16 +36,16 @@ def attach(
     return Recorder(Store(store), keep_days, keep_runs, buffer)
 
 
-class Recorder:
+class Recorder(AbstractContextManager["Recorder"]):
     """The history handler's attachment."""
 
     def __init__(self, store: Store, keep_days: float, keep_runs: int, buffer: int) -> None:
         self._store = store
         self._keep_us = round(keep_days * 86_400e6)
         self._keep_runs = keep_runs
-        self._start_afresh()
+        self._reset()
         self._prune()
-        # A batch outlives a restart of the database, while the buffer takes what follows it.
+        # The retries last long enough for a database to restart.
         self._worker: Worker[Seen] = Worker(
             "history",
             self._write,
@@ -54,10 +54,10 @@ class Recorder:
             linger_s=0.2,
             retry_delays_s=(0.1, 0.5, 2, 5, 10, 15),
         )
-        self._ticker = Ticker("history", history.HEARTBEAT_SECONDS, self._tend, self._start_afresh)
+        self._ticker = Ticker("history", history.HEARTBEAT_SECONDS, self._heartbeat, self._reset)
         self.id = f"beam_agent.history-{telemetry.unique_id()}"
         self._attachment = telemetry.attach_many(
-            self.id, [*RECORDED, *_TOTALS], self._observe, on_detach=self._close
+            self.id, [*RECORDED, *_USAGE], self._observe, on_detach=self._close
         )
 
     @property
@@ -73,25 +73,22 @@ class Recorder:
         """Flush and stop. Return False if it had already gone."""
         return self._attachment.detach()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.detach()
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         self._in_flight: set[Any] = set()
-        self._totals: dict[tuple[Any, Any], dict[str, Any]] = {}
+        self._usage: dict[tuple[Any, Any], dict[str, Any]] = {}
         self._drops_noted = 0
         self._written = False
 
     def _observe(self, event: str, numbers: dict[str, Any], labels: dict[str, Any]) -> None:
-        if event in _TOTALS:  # The terminal event comes next, and carries them.
-            self._totals[labels.get("run_id"), labels.get("stage")] = numbers
+        if event in _USAGE:  # Kept for the row of the run or stage, whose end comes next.
+            self._usage[labels.get("run_id"), labels.get("stage")] = numbers
             return
-        if event in _TOTALLED:
-            numbers = self._totals.pop((labels.get("run_id"), labels.get("stage")), {}) | numbers
-            numbers.pop("system_time", None)
+        if event in _AFTER_USAGE:
+            numbers = self._usage.pop((labels.get("run_id"), labels.get("stage")), {}) | numbers
+            numbers.pop("system_time", None)  # The usage event's, which would pass for a start.
         if event in _BEGINNINGS:
             self._in_flight.add(labels.get("run_id"))
         elif event in _ENDINGS:
@@ -102,11 +99,11 @@ class Recorder:
         rows, dropped = to_rows(batch), self.dropped
         if dropped > self._drops_noted:  # In the store too, where the reader will see it.
             id = f"{self.id}-{os.getpid()}-{self._drops_noted}"
-            rows.append(note("drop", "", id, time_ns(), count=dropped - self._drops_noted))
+            rows.append(process_row("drop", "", id, time_ns(), count=dropped - self._drops_noted))
         self._store.write_sync(partial(history.save, rows), durable=False)
         self._drops_noted, self._written = dropped, True
 
-    def _tend(self) -> None:
+    def _heartbeat(self) -> None:
         if in_flight := list(self._in_flight):
             self._store.write_sync(partial(history.vouch_for, in_flight), durable=False)
         if self._written:

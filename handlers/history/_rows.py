@@ -7,10 +7,10 @@ from typing import Any
 
 from beam_agent import events, telemetry
 
-from ..toolkit import one_line
+from ..toolkit import Fields, one_line
 
 Row = dict[str, Any]
-Seen = tuple[str, dict[str, Any], dict[str, Any], int]
+Seen = tuple[str, Fields, Fields, int]
 """An event, and the wall clock's nanoseconds when it was seen."""
 
 UNNAMED = "(unnamed)"
@@ -41,17 +41,20 @@ _NAMED_BY = {
     "tool": "tool",
     "rejection": "guardrail",
 }
+_SPENDING = ("input_tokens", "output_tokens", "cost_nano_usd")
 _IN_COLUMNS = {
     *("run_id", "parent_run_id", "telemetry_span_context", "agent", "pipeline", "outcome", "kind"),
     *("error_type", "system_time", "monotonic_time", "count", "duration", "execution_status"),
-    *("input_tokens", "output_tokens", "cost_nano_usd", "stage", "tool", "guardrail"),
+    *(*_SPENDING, "stage", "tool", "guardrail"),
 }
-_TOTALS = ("cached_tokens", "reasoning_tokens", "model_time", "tool_time")
+# From the usage event that the recorder merges into a run's or a stage's end.
+_FROM_USAGE = ("cached_tokens", "reasoning_tokens", "model_time", "tool_time")
+_BLANK = dict.fromkeys(("parent_id", "error", "duration_us", "overhead_us", *_SPENDING))
 
 
 def _plan(event: events.Declaration, kind: str) -> tuple[str, str, tuple[str, ...]]:
     """Return the event's kind, its last word, and the declared fields that go in `details`."""
-    fields = dict.fromkeys((*event.metadata, *event.measurements, *_TOTALS))
+    fields = dict.fromkeys((*event.metadata, *event.measurements, *_FROM_USAGE))
     details = (name for name in fields if name not in _IN_COLUMNS and name != kind)
     return kind, event.name.rpartition(".")[2], tuple(details)
 
@@ -69,7 +72,7 @@ def to_rows(batch: Iterable[Seen]) -> list[Row]:
     for seen in batch:
         event, numbers, labels, wall = seen
         if event == telemetry.HANDLER_FAILURE:
-            rows.append(_detachment(numbers, labels, wall))
+            rows.append(_detachment(labels, wall))
         elif "run_id" in labels:
             key = labels["run_id"], labels.get("telemetry_span_context") or f"{event}@{wall}"
             began = numbers.get("system_time") or wall - numbers.get("duration", 0)
@@ -77,37 +80,32 @@ def to_rows(batch: Iterable[Seen]) -> list[Row]:
     return rows + [_row(id, began, seen) for (_, id), (began, seen) in latest.items()]
 
 
-def note(kind: str, name: str, id: str, wall: int, **details: Any) -> Row:
+def process_row(kind: str, name: str, id: str, wall: int, **details: Any) -> Row:
     """Return a row about the recording process itself, which belongs to no run."""
     row = {**_BLANK, "run_id": "", "id": id, "kind": kind, "agent": "", "name": name}
     return row | {"status": "failed", "started_us": wall // 1000, "details": _compact(details)}
 
 
-def _detachment(numbers: dict[str, Any], labels: dict[str, Any], wall: int) -> Row:
-    name = label(str(labels.get("handler_id")))
-    row = note("detachment", name, f"{name}@{wall}", wall, event=str(labels.get("event_name")))
-    return row | {"error": label(str(labels.get("exception_type")))}
-
-
-_BLANK = dict.fromkeys(
-    ("parent_id", "error", "duration_us", "overhead_us", "input_tokens", "output_tokens")
-) | {"cost_nano_usd": None}
+def _detachment(labels: Fields, wall: int) -> Row:
+    name, event = _indexable(str(labels.get("handler_id"))), str(labels.get("event_name"))
+    row = process_row("detachment", name, f"{name}@{wall}", wall, event=event)
+    return row | {"error": _indexable(str(labels.get("exception_type")))}
 
 
 def _row(id: str, began: int, seen: Seen) -> Row:
     event, numbers, labels, _ = seen
     kind, word, detailed = _PLANS[event]
     fields = numbers | labels
-    whole = kind in ("run", "pipeline")
+    is_run = kind in ("run", "pipeline")
     status, error = _ending(word, labels)
     row: Row = {
         **_BLANK,
         "run_id": labels["run_id"],
-        "id": "" if whole else id,
-        "parent_id": labels.get("parent_run_id") if whole else None,
+        "id": "" if is_run else id,
+        "parent_id": labels.get("parent_run_id") if is_run else None,
         "kind": kind,
-        "agent": label(labels.get("pipeline") or labels.get("agent") or UNNAMED),
-        "name": label(labels.get(_NAMED_BY[kind], "(unknown)")) if kind in _NAMED_BY else "",
+        "agent": _indexable(labels.get("pipeline") or labels.get("agent") or UNNAMED),
+        "name": _indexable(labels.get(_NAMED_BY[kind], "(unknown)")) if kind in _NAMED_BY else "",
         "status": status,
         "error": error,
         "started_us": began // 1000,
@@ -120,13 +118,13 @@ def _row(id: str, began: int, seen: Seen) -> Row:
         if "model_time" in numbers:
             waited = numbers["model_time"] + numbers.get("tool_time", 0)
             row["overhead_us"] = max(0, numbers["duration"] - waited) // 1000
-        for name in ("input_tokens", "output_tokens", "cost_nano_usd"):
+        for name in _SPENDING:
             if name in numbers:
                 row[name] = min(numbers[name], _LARGEST)
     return row
 
 
-def _ending(word: str, labels: dict[str, Any]) -> tuple[str, str | None]:
+def _ending(word: str, labels: Fields) -> tuple[str, str | None]:
     if word == "start":
         return "running", None
     if word == "exception" and labels.get("kind") == "exit":
@@ -139,6 +137,6 @@ def _ending(word: str, labels: dict[str, Any]) -> tuple[str, str | None]:
 
 
 @functools.lru_cache(maxsize=1024)
-def label(text: str) -> str:
+def _indexable(text: str) -> str:
     """Return text that either database can index."""
     return one_line(text, 200)

@@ -40,6 +40,8 @@ def demo(
         api_key_env: The environment variable that holds that server's key.
         dashboard: Keep scripted runs going instead, and open the dashboard on them.
     """
+    # The demo shows its broken handler being detached, so a traceback would only be noise.
+    logging.getLogger("beam_agent.telemetry").addHandler(logging.NullHandler())
     if dashboard:
         if model or base_url:
             raise UsageError("--dashboard runs without end, so it takes no real model")
@@ -53,8 +55,6 @@ def demo(
         if real
         else "The model is scripted, and so are its token counts. Everything else is real."
     )
-    # The timeline tells of the broken handler, so its traceback would only be noise.
-    logging.getLogger("beam_agent.telemetry").addHandler(logging.NullHandler())
     timeline = Timeline(console)
     with telemetry.attach("demo-timeline", "*", timeline):
         runs = [_play(scene, real, console) for scene in SCENES]
@@ -70,7 +70,6 @@ def _show_dashboard() -> int:
 
     serve = entry_points(group="beam_agent.commands")["dashboard"].load()
     print("The models are scripted, and so are their delays and token counts. Ctrl-C stops.")
-    logging.getLogger("beam_agent.telemetry").addHandler(logging.NullHandler())
     with TemporaryDirectory(prefix="beam-agent-demo-") as folder:
         store = os.path.join(folder, "history.db")
         with attach_handlers([f"history={store}"]), _broken_handler():

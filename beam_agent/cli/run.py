@@ -81,7 +81,7 @@ def run(
     if json:
         sys.stdout.buffer.write(result.to_json().encode() + b"\n")
     elif result.ok:
-        print(_harmless(result.answer or "") if sys.stdout.isatty() else result.answer)
+        print(_without_controls(result.answer or "") if sys.stdout.isatty() else result.answer)
     if not result.ok:
         print(f"beam-agent: {one_line(str(RunError(result)))}", file=sys.stderr)
     return 0 if result.ok else 1
@@ -129,6 +129,6 @@ def _load_agent(path: str) -> Agent:
         return agent
 
 
-def _harmless(answer: str) -> str:
+def _without_controls(answer: str) -> str:
     """A terminal would obey the control characters in a model's text."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", answer)

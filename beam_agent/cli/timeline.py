@@ -1,5 +1,6 @@
 """Events as a live timeline in the terminal."""
 
+from collections import defaultdict
 from typing import Any
 
 from rich.console import Console
@@ -18,11 +19,6 @@ _LINES = {
 }
 
 
-class _Fields(dict[str, Any]):
-    def __missing__(self, name: str) -> str:
-        return "-"
-
-
 class Timeline:
     """A handler that prints a line for each event worth one, and counts them all."""
 
@@ -39,7 +35,7 @@ class Timeline:
         if name not in _LINES:
             return
         label, template, style = _LINES[name]
-        detail = template.format_map(_Fields(measurements, **metadata))
+        detail = template.format_map(defaultdict(lambda: "-", measurements | metadata))
         if "error_type" in metadata:
             detail, style = f"{detail} ({metadata['error_type']})", "red"
         notes = [f"{measurements['duration'] / 1e6:.2f} ms"] if "duration" in measurements else []

@@ -150,7 +150,7 @@ class Link(SharedState):
 
 
 _open: set[_Connection] = set()
-_inherited: list[_Connection] = []
+_inherited: list[_Connection] = []  # Kept alive in a forked child, so that it never closes them.
 
 
 @atexit.register

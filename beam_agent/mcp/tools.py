@@ -56,7 +56,7 @@ class MCPTools:
             if env or cwd:
                 raise ValueError("env and cwd are for a command; a URL takes headers")
             self._name = _host(server.strip())
-            self._transport = partial(_over_http, server.strip(), _clean(headers or {}))
+            self._transport = partial(_over_http, server.strip(), _checked_headers(headers or {}))
         else:
             if headers:
                 raise ValueError("headers are for a URL; a command takes env")
@@ -160,7 +160,7 @@ def _host(url: str) -> str:
     return parts.netloc.rpartition("@")[2]
 
 
-def _clean(headers: Mapping[str, str]) -> dict[str, str]:
+def _checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
     """Checked here, because the HTTP client's complaint would quote the value."""
     for name, value in headers.items():
         if not (isinstance(value, str) and value.isascii() and value.strip().isprintable()):

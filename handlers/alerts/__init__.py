@@ -116,7 +116,7 @@ class _Alerter:
         shortest = min(min(rule.window_s, rule.cooldown_s or rule.window_s) for rule in rules)
         period_s = min(1.0, max(0.01, shortest / 10))
         self._ticker = Ticker("alerts", period_s, self._review, self._reset)
-        at_exit(self._report_suppressed)  # The workers' own hook is older, so runs later.
+        at_exit(self._report_suppressed)  # Runs before the workers' exit hook closes them.
 
     def observe(self, event: str, measurements: Fields, metadata: Fields) -> None:
         for watch in self._watches:
@@ -154,7 +154,7 @@ class _Alerter:
         with self._lock:
             for watch in self._watches:
                 for window in watch.windows.values():
-                    self._send(window.last_word())
+                    self._send(window.flush_suppressed())
 
     def _send(self, alert: Alert | None) -> None:
         if alert is not None:

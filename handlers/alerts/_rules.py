@@ -50,7 +50,7 @@ class Rule:
         check_count("min_events", self.min_events, 1)
         check_number("window_s", self.window_s, 0.001)
         check_number("cooldown_s", self.cooldown_s)
-        compile_keep(self.keep)
+        compile_keep(self.keep)  # For its checks.
         if self.share is not None:
             check_number("share", self.share)
             if self.share >= 1:
@@ -133,7 +133,7 @@ class Window:
             return self._notice("firing")
         return None
 
-    def last_word(self) -> Alert | None:
+    def flush_suppressed(self) -> Alert | None:
         return self._notice("suppressed") if self._suppressed else None
 
     def idle(self, now: float) -> bool:

@@ -53,7 +53,7 @@ class Worker(Generic[_T]):
         _open.add(self)
 
     def _start(self) -> None:
-        self.dropped = self._accepted = self._settled = self._wanted = 0
+        self.dropped = self._accepted = self._settled = self._flush_until = 0
         self._overflowed = self._failing = False
         self._queue: deque[_T] = deque()
         self._lock = threading.RLock()
@@ -69,7 +69,7 @@ class Worker(Generic[_T]):
             if waiting < self._capacity and not self._closed:
                 self._queue.append(item)
                 self._accepted += 1
-                if waiting in (0, self._batch_size - 1):
+                if waiting in (0, self._batch_size - 1):  # A batch has just begun, or filled.
                     self._changed.notify_all()
                 return True
             self.dropped += 1
@@ -82,7 +82,7 @@ class Worker(Generic[_T]):
     def flush(self, timeout_s: float = FLUSH_SECONDS) -> bool:
         """Wait until all that was put so far is delivered or dropped. Return False on timeout."""
         with self._lock:
-            goal = self._wanted = self._accepted
+            goal = self._flush_until = self._accepted
             self._changed.notify_all()
             return self._changed.wait_for(lambda: self._settled >= goal, timeout_s)
 
@@ -125,7 +125,8 @@ class Worker(Generic[_T]):
             return [self._queue.popleft() for _ in range(min(len(self._queue), self._batch_size))]
 
     def _due(self) -> bool:
-        return self._closed or self._wanted > self._settled or len(self._queue) >= self._batch_size
+        flushing = self._closed or self._flush_until > self._settled
+        return flushing or len(self._queue) >= self._batch_size
 
     def _deliver(self, batch: list[_T]) -> bool:
         for delay in (*self._retry_delays_s, None):

@@ -60,6 +60,9 @@ def _note(row: Row) -> str:
     if row["input_tokens"] is not None or row["output_tokens"] is not None:
         tokens = map(formats.count, (row["input_tokens"], row["output_tokens"]))
         parts.append("{} in, {} out".format(*tokens))
+    if "estimated_tokens" in details:
+        cost = formats.nano_usd(details.get("estimated_cost_nano_usd"))
+        parts.append(f"estimated: {formats.count(details['estimated_tokens'])} tokens, {cost}")
     if details.get("attempt", 1) > 1:
         parts.append(f"attempt {details['attempt']}")
     if "delay" in details:

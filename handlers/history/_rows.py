@@ -49,12 +49,13 @@ _IN_COLUMNS = {
 }
 # From the usage event that the recorder merges into a run's or a stage's end.
 _FROM_USAGE = ("cached_tokens", "reasoning_tokens", "model_time", "tool_time")
+_ESTIMATES = ("estimated_tokens", "estimated_cost_nano_usd")  # The columns hold only reports.
 _BLANK = dict.fromkeys(("parent_id", "error", "duration_us", "overhead_us", *_SPENDING))
 
 
 def _plan(event: events.Declaration, kind: str) -> tuple[str, str, tuple[str, ...]]:
     """Return the event's kind, its last word, and the declared fields that go in `details`."""
-    fields = dict.fromkeys((*event.metadata, *event.measurements, *_FROM_USAGE))
+    fields = dict.fromkeys((*event.metadata, *event.measurements, *_FROM_USAGE, *_ESTIMATES))
     details = (name for name in fields if name not in _IN_COLUMNS and name != kind)
     return kind, event.name.rpartition(".")[2], tuple(details)
 

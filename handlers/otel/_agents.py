@@ -111,6 +111,12 @@ class Agents:
         if "cost_nano_usd" in measurements:
             cost = attributes[names.COST_USD] = measurements["cost_nano_usd"] / 1e9
             self._record(names.COST, cost, labels)
+        if "estimated_tokens" in measurements:
+            self._record(names.ESTIMATED_TOKENS, measurements["estimated_tokens"], labels)
+        if "estimated_cost_nano_usd" in measurements:
+            cost = measurements["estimated_cost_nano_usd"] / 1e9
+            attributes[names.ESTIMATED_COST_USD] = cost
+            self._record(names.ESTIMATED_COST, cost, labels)
         if "time_to_first_token" in measurements:
             wait = attributes[names.FIRST_CHUNK] = measurements["time_to_first_token"] / 1e9
             self._record(names.CHAT_FIRST_CHUNK, wait, labels)

@@ -24,6 +24,7 @@ ERROR_TYPE = "error.type"
 RUN_ID = "beam_agent.run_id"
 ATTEMPT = "beam_agent.attempt"
 COST_USD = "beam_agent.cost_usd"
+ESTIMATED_COST_USD = "beam_agent.estimated_cost_usd"
 
 # Attributes by the event field that they come from.
 AGENT_LABELS = {"agent": "gen_ai.agent.name"}
@@ -37,6 +38,7 @@ CHAT_USAGE = {
     "cached_tokens": "gen_ai.usage.cache_read.input_tokens",
     "cache_write_tokens": "gen_ai.usage.cache_creation.input_tokens",
     "reasoning_tokens": "gen_ai.usage.reasoning.output_tokens",
+    "estimated_tokens": "beam_agent.estimated_tokens",  # `gen_ai.usage.*` is what was reported.
 }
 # Not `gen_ai.usage.*`, or a sum over a trace would count each token twice.
 RUN_USAGE = {field: f"beam_agent.usage.{field}" for field in ("input_tokens", "output_tokens")}
@@ -45,6 +47,7 @@ STAGE_TOKEN_KINDS = {
     **TOKEN_TYPES,
     "cached_tokens": "cached_input",
     "reasoning_tokens": "reasoning",
+    "estimated_tokens": "estimated",
 }
 
 
@@ -93,6 +96,8 @@ RUNS = Instrument("beam_agent.runs", "{run}", "Runs that have ended.")
 REJECTIONS = Instrument("beam_agent.guardrail.rejections", "{run}", "Runs that a guardrail ended.")
 COMPRESSIONS = Instrument("beam_agent.context.compressions", "{compression}", "Compressions.")
 COST = Instrument("beam_agent.cost", "{USD}", "Cost of model calls with a known price.")
+ESTIMATED_TOKENS = Instrument("beam_agent.estimated_tokens", "{token}", "Tokens left unreported.")
+ESTIMATED_COST = Instrument("beam_agent.estimated_cost", "{USD}", "Cost left unreported.")
 DETACHED = Instrument("beam_agent.handlers.detached", "{handler}", "Handlers detached for raising.")
 
 # Gauges, by the poller's measurement that each reports.

@@ -16,19 +16,13 @@ def blame(span: Span, error: BaseException, error_type: str, what: str) -> BaseE
     return Failure.of(error, error_type, f"{what} raised") if span.live else Abandoned()
 
 
-async def call_unchecked(
-    span: Span, function: Callable[[Any], Any], argument: Any, error_type: str, what: str
-) -> Any:
-    try:
-        return await invoke(function, argument)
-    except BaseException as error:
-        raise blame(span, error, error_type, what) from None
-
-
 async def call(
     span: Span, function: Callable[[Any], Any], argument: Any, error_type: str, what: str
 ) -> Any:
-    result = await call_unchecked(span, function, argument, error_type, what)
+    try:
+        result = await invoke(function, argument)
+    except BaseException as error:
+        raise blame(span, error, error_type, what) from None
     span.check_live()  # It may have swallowed its cancellation.
     return result
 

@@ -4,30 +4,23 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from itertools import groupby
 from time import monotonic_ns
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import events
 from .._runtime.bridge import run_sync
+from .._runtime.threads import invoke
 from ..guard.failures import Failure
 from ..guard.ledger import Ledger
 from ..guard.limits import MS
 from ..guard.spans import Fields, Span
-from .faults import call, call_unchecked, objection
+from .faults import blame, call, objection
 from .results import PipelineResult, StageResult
 from .stage_run import StageRun
 from .stages import Context, Phase, Stage, check_members, check_part
-
-
-class _Leg(NamedTuple):
-    """A phase, and the labels of each of its stages. A stretch of bare stages is a phase too."""
-
-    phase: Phase
-    labels: list[Fields]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,20 +37,14 @@ class Pipeline:
     gate: Callable[[PipelineResult], Any] | None = None
     max_total_tokens: int | None = None
 
-    _legs: list[_Leg] = field(init=False, repr=False)
-
     def __post_init__(self) -> None:
         check_part(self, "gate")
         object.__setattr__(self, "stages", check_members(self, Stage, Phase))
-        legs: list[_Leg] = []
-        members: Any
-        for named, members in groupby(self.stages, lambda member: isinstance(member, Phase)):
-            for phase in members if named else [Phase(self.name, list(members))]:
-                place = {"pipeline": self.name, "phase": phase.name if named else None}
-                legs.append(_Leg(phase, [{**place, "stage": each.name} for each in phase.stages]))
-        _check_distinct("stage", [stage.name for leg in legs for stage in leg.phase.stages])
+        stages: list[Stage] = []
+        for member in self.stages:
+            stages += member.stages if isinstance(member, Phase) else [member]
+        _check_distinct("stage", [stage.name for stage in stages])
         _check_distinct("phase", [each.name for each in self.stages if isinstance(each, Phase)])
-        object.__setattr__(self, "_legs", legs)
 
     async def run(
         self, input: Any = None, *, state: Mapping[str, Any] | None = None, deps: Any = None
@@ -66,9 +53,9 @@ class Pipeline:
 
         The stages share a copy of `state`. `deps` goes to functions, and to agents' tools.
         """
-        walk = _Walk(self, input, dict(state or {}), deps)
-        result = await walk.span.guard(walk.run, None)
-        walk.span.stop(_report, result)
+        run = _PipelineRun(self, input, dict(state or {}), deps)
+        result = await run.span.guard(run.walk, None)
+        run.span.stop(_report, result)
         return result
 
     def run_sync(self, input: Any = None, **options: Any) -> PipelineResult:
@@ -76,24 +63,26 @@ class Pipeline:
         return run_sync(partial(self.run, input, **options))
 
 
-class _Walk:
+class _PipelineRun:
     """One run of a pipeline. If it is cut short, its span closes the open stage's."""
 
     def __init__(self, pipeline: Pipeline, input: Any, state: dict[str, Any], deps: Any) -> None:
         self._pipeline = pipeline
         self._output = input
-        self._state = state
+        self._state, self._deps = state, deps
         self._results: dict[str, StageResult] = {}
-        self._shared = MappingProxyType(self._results), state, deps
         parent = Span.enclosing()
         ledger = Ledger(parent.ledger if parent else None, max_tokens=pipeline.max_total_tokens)
         self.span = Span.isolated(events.PIPELINE, parent, ledger, {"pipeline": pipeline.name})
 
-    async def run(self) -> PipelineResult:
+    async def walk(self) -> PipelineResult:
         output, gate = None, self._pipeline.gate
         try:
-            for leg in self._pipeline._legs:
-                await self._phase(leg)
+            for member in self._pipeline.stages:
+                if isinstance(member, Phase):
+                    await self._phase(member)
+                else:
+                    await self._stage(member, None, self.span.ledger)
             output = self._output
             if gate is not None:
                 candidate = self._result(output)
@@ -106,14 +95,18 @@ class _Walk:
             return result
         return self._result(output)
 
-    async def _phase(self, leg: _Leg) -> None:
-        phase = leg.phase
+    async def _phase(self, phase: Phase) -> None:
         if phase.on_enter is not None:
-            what = f"on_enter of {phase.name!r}"
-            await call_unchecked(self.span, phase.on_enter, self._context(), "hook_failed", what)
+            # Not `call`: an on_enter that returns is owed its on_exit, even after a cancellation.
+            try:
+                await invoke(phase.on_enter, self._context())
+            except BaseException as error:
+                what = f"on_enter of {phase.name!r}"
+                raise blame(self.span, error, "hook_failed", what) from None
+        ledger = Ledger(self.span.ledger, max_tokens=phase.max_total_tokens, part=True)
         try:
-            self.span.check_live()  # In here, since an on_enter that returned is owed on_exit.
-            await self._stages(leg)
+            for stage in phase.stages:
+                await self._stage(stage, phase.name, ledger)
         except GeneratorExit:
             raise
         except BaseException:
@@ -122,16 +115,16 @@ class _Walk:
             raise
         await self._exit(phase)
 
-    async def _stages(self, leg: _Leg) -> None:
-        ledger = Ledger(self.span.ledger, max_tokens=leg.phase.max_total_tokens, part=True)
-        for stage, labels in zip(leg.phase.stages, leg.labels, strict=True):
-            result = await StageRun(stage, labels, self._context()).run(self.span, ledger)
-            self._results[stage.name] = result
-            if result.error_type is None:
-                self._output = result.output
-            elif stage.on_failure == "abort":
-                reason = f"the stage {stage.name!r} failed: {result.error}"
-                raise Failure("stage_failed", reason, result.traceback)
+    async def _stage(self, stage: Stage, phase: str | None, ledger: Ledger) -> None:
+        self.span.check_live()
+        labels = {"pipeline": self._pipeline.name, "phase": phase, "stage": stage.name}
+        result = await StageRun(stage, labels, self._context()).run(self.span, ledger)
+        self._results[stage.name] = result
+        if result.ok:
+            self._output = result.output
+        elif stage.on_failure == "abort":
+            reason = f"the stage {stage.name!r} failed: {result.error}"
+            raise Failure("stage_failed", reason, result.traceback)
 
     async def _exit(self, phase: Phase) -> None:
         if phase.on_exit is None:
@@ -144,7 +137,7 @@ class _Walk:
         await call(self.span, phase.on_exit, self._context(), "hook_failed", what)
 
     def _context(self) -> Context:
-        return Context(self._output, *self._shared)
+        return Context(self._output, MappingProxyType(self._results), self._state, self._deps)
 
     def _result(self, output: Any) -> PipelineResult:
         return PipelineResult(

@@ -23,7 +23,6 @@ from .results import Outcome, PipelineResult, StageResult
 from .stages import Context, Custom, Function, Stage
 
 _CRASHED = "stage_crashed"
-_ENDINGS = Run, Custom, PipelineResult, Rejected
 _CAUSES: dict[str, Termination] = {
     ErrorType.MAX_ITERATIONS_REACHED: Termination.MAX_ITERATIONS_REACHED,
     ErrorType.MAX_TOOL_CALLS_REACHED: Termination.MAX_TOOL_CALLS_REACHED,
@@ -45,7 +44,7 @@ class StageRun:
             stage.name, labels["phase"], Outcome.SUCCEEDED, Termination.COMPLETED
         )
 
-    async def run(self, pipeline: Span, phase: Ledger) -> StageResult:
+    async def run(self, pipeline: Span, outer: Ledger) -> StageResult:
         """Return the stage's result, whatever it does. Only cancellation raises."""
         stage, result, failure = self._stage, self._result, None
         if stage.skip_if is not None:
@@ -56,7 +55,7 @@ class StageRun:
                 failure = caught
         timeout = stage.timeout_s
         deadline = math.inf if timeout is None else monotonic_ns() + timeout * NANO
-        ledger = Ledger(phase, None, deadline, stage.max_total_tokens, part=True)
+        ledger = Ledger(outer, None, deadline, stage.max_total_tokens, part=True)
         open_span = Span if timeout is None else Span.isolated
         span = self._span = open_span(events.STAGE, pipeline, ledger, self._labels)
         if listening(events.STAGE_USAGE.name):
@@ -83,7 +82,7 @@ class StageRun:
         try:
             if not verdict:
                 return False
-        except Exception as error:  # An array, say, has no truth.
+        except Exception as error:  # `bool` raises for an array, say.
             raise blame(pipeline, error, _CRASHED, "skip_if") from None
         result = self._result
         result.outcome, result.termination_cause = Outcome.SKIPPED, Termination.SKIPPED
@@ -102,31 +101,29 @@ class StageRun:
         return Failure("stage_timeout", reason)
 
     async def _attempts(self) -> Failure | None:
-        stage, context, result, span = self._stage, self._context, self._result, self._span
-        work = stage.work
+        validate = self._stage.validate
         try:
             while True:
-                result.attempts = context.attempt
-                if isinstance(work, Agent):
-                    self._execution = await self._prepare(work)
-                    output, self._execution = await self._execution.run(), None
-                else:
-                    try:
-                        output = await invoke(work, context)
-                    except RunError as error:
-                        output = error.run
-                    except BaseException as error:
-                        raise blame(span, error, _CRASHED, "the function") from None
-                span.check_live()
-                if isinstance(output, _ENDINGS):
-                    self._unwrap(output)
-                else:
-                    result.output, result.reason = output, None
-                    result.termination_cause = Termination.COMPLETED
-                if stage.validate is None or await self._accepted(stage.validate):
+                self._result.attempts = self._context.attempt
+                returned = await self._attempt(self._stage.work)
+                self._span.check_live()
+                self._record(returned)
+                if validate is None or await self._accepted(validate):
                     return None
         except Failure as failure:
             return failure.with_traceback(None)
+
+    async def _attempt(self, work: Agent | Function) -> object:
+        if isinstance(work, Agent):
+            self._execution = await self._prepare(work)
+            run, self._execution = await self._execution.run(), None
+            return run
+        try:
+            return await invoke(work, self._context)
+        except RunError as error:
+            return error.run
+        except BaseException as error:
+            raise blame(self._span, error, _CRASHED, "the function") from None
 
     async def _accepted(self, validate: Function) -> bool:
         context = self._context
@@ -144,7 +141,7 @@ class StageRun:
         if not runs:
             return agent.prepare(await self._goal(), None, options)
         retry = f"That answer was not accepted: {context.feedback}\nAnswer again."
-        # Compression is to keep the task, and not the complaint.
+        # If this run compresses its context, it must keep the first goal, and not `retry`.
         return agent.prepare(retry, runs[-1].context, options._replace(task=runs[0].messages[0]))
 
     async def _goal(self) -> str:
@@ -160,32 +157,33 @@ class StageRun:
         except Exception as error:
             raise blame(self._span, error, _CRASHED, "making JSON of the agent's goal") from None
 
-    def _unwrap(self, ending: Run | Custom | PipelineResult | Rejected) -> None:
+    def _record(self, returned: object) -> None:
+        """Put what an attempt returned on the result, and raise if that fails the stage."""
         result = self._result
-        if isinstance(ending, Rejected):
-            raise Failure("validation_failed", reason_of(ending, "the function"))
-        if isinstance(ending, PipelineResult):
-            if not ending.ok:
-                raise _inner_failure(ending)
-            result.output, result.reason, result.termination_cause = (
-                ending.output,
-                None,
-                Termination.COMPLETED,
-            )
-            return
-        if isinstance(ending, Custom):
-            result.output, result.reason = ending.output, ending.reason
-            result.termination_cause = Termination.CUSTOM
-            if ending.failed:
-                raise Failure("custom", ending.reason)
-            return
-        result.runs = (*result.runs, ending)
-        if not ending.ok:
-            reason = ending.error or "the run suspended, which a stage can't"
-            raise Failure(ending.error_type or ErrorType.CANNOT_SUSPEND, reason, ending.traceback)
-        typed = getattr(self._stage.work, "output_type", ending.output) is not None
-        result.output, result.reason = ending.output if typed else ending.answer, None
-        result.termination_cause = Termination.NATURAL_COMPLETION
+        output, reason, cause = returned, None, Termination.COMPLETED
+        match returned:
+            case Rejected():
+                raise Failure("validation_failed", reason_of(returned, "the function"))
+            case PipelineResult(ok=False):
+                raise _inner_failure(returned)
+            case PipelineResult():
+                output = returned.output
+            case Custom():
+                output, reason, cause = returned.output, returned.reason, Termination.CUSTOM
+            case Run():
+                result.runs = (*result.runs, returned)
+                output, cause = self._output_of(returned), Termination.NATURAL_COMPLETION
+        result.output, result.reason, result.termination_cause = output, reason, cause
+        if isinstance(returned, Custom) and returned.failed:
+            raise Failure("custom", returned.reason)
+
+    def _output_of(self, run: Run) -> object:
+        if not run.ok:
+            reason = run.error or "the run suspended, which a stage can't"
+            raise Failure(run.error_type or ErrorType.CANNOT_SUSPEND, reason, run.traceback)
+        # A typed output may be None, which only the stage's own agent can tell us.
+        typed = getattr(self._stage.work, "output_type", run.output) is not None
+        return run.output if typed else run.answer
 
     def _emit_usage(self) -> None:
         usage = usage_fields(self._span.ledger.billed())

@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
@@ -26,9 +25,8 @@ _LISTED_AS = {
 
 
 class Pricer(Protocol):
-    @property
-    def cost(self) -> Callable[[Usage], int]:
-        """Gives the cost of one call, in nano-USD."""
+    def cost(self, usage: Usage) -> int:
+        """Return the cost of one call, in nano-USD."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +50,7 @@ class Prices:
     def cost(self, usage: Usage) -> int:
         write = self.input if self.cache_write is None else self.cache_write
         micro = (usage.input_tokens or 0) * self.input + (usage.output_tokens or 0) * self.output
+        # These tokens are among those counted above, so each adds only the difference in rate.
         for tokens, rate, instead_of in (
             (usage.cached_tokens, self.cached, self.input),
             (usage.cache_write_tokens, self.cache_write, self.input),
@@ -71,12 +70,6 @@ class Listing(NamedTuple):
     model: str
     url: str
     vendor: str
-
-
-class _Flat(NamedTuple):
-    """Listed prices that never vary. Unlike a user's `Prices`, they yield to a reported cost."""
-
-    cost: Callable[[Usage], int]
 
 
 class _Listed:
@@ -143,8 +136,6 @@ def _look_up(listing: Listing) -> Pricer | None:
     info = provider.find_model(listing.model.lower(), all_providers=snapshot.providers)
     if info is None or info.get_prices(datetime.now(UTC)).input_mtok is None:
         return None
-    if not isinstance(info.prices, list) and len(tiers := _tiers(info.prices)) == 1:
-        return _Flat(tiers[0][1].cost)
     return _Listed(info)
 
 

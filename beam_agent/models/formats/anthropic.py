@@ -15,6 +15,7 @@ from ..protocol import Reply, Request
 from . import codec
 
 _DEFAULT_OUTPUT_TOKENS = 8192
+_NOT_IN_AN_ID = re.compile(r"[^A-Za-z0-9_-]")
 _CACHE = {"cache_control": {"type": "ephemeral"}}
 _GROWS = {
     "text_delta": ("text", "text"),
@@ -70,9 +71,8 @@ class _MessagesReader(Reader):
             raise codec.cut_short()
         for (index, field), pieces in self._pieces.items():
             block = self._blocks[index]
-            block[field] = "".join(
-                pieces if field == "input" else [block.get(field) or "", *pieces]
-            )
+            start = "" if field == "input" else block.get(field) or ""  # An input starts as {}.
+            block[field] = start + "".join(pieces)
         blocks = list(self._blocks.values())
         text = "".join(block["text"] for block in blocks if block["type"] == "text")
         calls = [
@@ -147,14 +147,7 @@ class AnthropicMessages(HttpModel):
         if system:
             body["system"] = [{"type": "text", "text": system}]
         if request.tools:
-            body["tools"] = [
-                {
-                    "name": tool.name,
-                    "description": tool.description,
-                    "input_schema": tool.parameters,
-                }
-                for tool in request.tools
-            ]
+            body["tools"] = [codec.tool_fields(tool, "input_schema") for tool in request.tools]
         if self.cache:  # One mark for what all runs share, and one for this run's next turn.
             for blocks in (body.get("system") or body.get("tools"), messages[-1]["content"]):
                 if blocks:
@@ -185,4 +178,4 @@ def _blocks(message: Message, origin: str) -> list[Json]:
 
 def _id(id: str) -> str:
     """Another provider's ids may have characters that this one refuses."""
-    return id if id.isalnum() and id.isascii() else re.sub(r"[^A-Za-z0-9_-]", "_", id)
+    return _NOT_IN_AN_ID.sub("_", id)

@@ -68,8 +68,8 @@ class _ChatReader(Reader):
         if text := _text(delta.get("content")):
             self._text.append(text)
             self.token(text)
-        has_more = len(delta) > ("content" in delta)
-        if has_more and (other := self._take(delta, delta.get("tool_calls") or ())):
+        only_text = len(delta) == 1 and "content" in delta  # As nearly all are.
+        if not only_text and (other := self._take(delta, delta.get("tool_calls") or ())):
             self.token(other, answer=False)
         return True
 
@@ -230,7 +230,7 @@ def _encode(message: Message, origin: str) -> Json:
             }
             for call in message.tool_calls
         ]
-    if message.provider_data and (kept := codec.kept(message, origin)):
+    if kept := codec.kept(message, origin):
         encoded.update(kept["fields"])
         for call, extra in zip(encoded.get("tool_calls", ()), kept["calls"], strict=False):
             if extra:

@@ -7,7 +7,7 @@ from ... import _json
 from ...messages import Message, ToolCall
 from ...usage import NANO, Usage
 from ..http.reader import Json
-from ..protocol import ModelError
+from ..protocol import ModelError, ToolSpec
 
 _STANDARD_COUNTS = {
     "prompt_tokens",
@@ -44,6 +44,10 @@ def split_system(messages: Iterable[Message]) -> tuple[str, list[Message]]:
         elif message.role != "assistant" or message.tool_calls or message.content.strip():
             turns.append(message)
     return "\n\n".join(system), turns
+
+
+def tool_fields(tool: ToolSpec, schema_key: str) -> Json:
+    return {"name": tool.name, "description": tool.description, schema_key: tool.parameters}
 
 
 def parse_object(arguments: object) -> Json | None:
@@ -86,26 +90,23 @@ def openai_usage(usage: object) -> Usage | None:
     output = count(usage, "completion_tokens", "output_tokens")
     if not isinstance(usage, dict) or not (prompt or output):
         return None  # No prompt is empty, so zeros come from a server that doesn't count.
-    given = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
-    made = usage.get("completion_tokens_details") or usage.get("output_tokens_details")
-    reasoning = count(made, "reasoning_tokens")
-    if (
-        prompt
-        and output is not None
-        and (hidden := (count(usage, "total_tokens") or 0) - prompt - output) > 0
-    ):
+    of_input = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+    of_output = usage.get("completion_tokens_details") or usage.get("output_tokens_details")
+    reasoning = count(of_output, "reasoning_tokens")
+    total = count(usage, "total_tokens") or 0
+    if prompt and output is not None and (hidden := total - prompt - output) > 0:
         # Gemini and xAI leave reasoning out of the output, and bill it as output all the same.
         output, reasoning = output + hidden, reasoning or hidden
-    cached = count(given, "cached_tokens")
+    cached = count(of_input, "cached_tokens")
     cost: Any = usage.get("cost")
     return Usage(
         prompt,
         output,
         count(usage, "prompt_cache_hit_tokens", "cached_tokens") if cached is None else cached,
-        count(given, "cache_write_tokens", "cache_creation_tokens"),
+        count(of_input, "cache_write_tokens", "cache_creation_tokens"),
         reasoning,
-        count(given, "audio_tokens"),
-        count(made, "audio_tokens"),
+        count(of_input, "audio_tokens"),
+        count(of_output, "audio_tokens"),
         round(cost * NANO) if type(cost) in (int, float) and 0 <= cost < NANO else None,
         details=details(usage),
     )

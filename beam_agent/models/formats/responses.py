@@ -23,7 +23,8 @@ class _ResponsesReader(Reader):
             error = errors.from_payload(body)
             error.usage = codec.openai_usage(body.get("usage"))
             raise error
-        self._items = self._items if self._items and not body.get("output") else body["output"]
+        if body.get("output") or not self._items:  # A stream's last event may not repeat them.
+            self._items = body["output"]
         self._response, self.ended = body, True
 
     def event(self, event: Json) -> bool:
@@ -87,13 +88,7 @@ class OpenAIResponses(HttpModel):
             body["instructions"] = system
         if request.tools:
             body["tools"] = [
-                {
-                    "type": "function",
-                    "name": tool.name,
-                    "description": tool.description,
-                    "parameters": tool.parameters,
-                    "strict": False,
-                }
+                {"type": "function", **codec.tool_fields(tool, "parameters"), "strict": False}
                 for tool in request.tools
             ]
         if request.max_output_tokens is not None:

@@ -6,7 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from yarl import URL
 
@@ -129,9 +129,8 @@ class HttpModel(ABC):
         return {**self.__dict__, "_bound": None}  # It may hold the environment's key.
 
 
-@dataclass(frozen=True, slots=True)
-class Wire:
-    """What a codec knows of the server. `refused` grows as the server objects to fields."""
+class Wire(NamedTuple):
+    """What `encode` knows of the server. `refused` names the fields that it has objected to."""
 
     host: str
     origin: str
@@ -140,7 +139,10 @@ class Wire:
 
 
 class _Bound:
-    """A model with its endpoint settled."""
+    """A model with its endpoint settled, and what its server's refusals have taught us.
+
+    A cap of `_needless_cap` or more is beyond what the model can write, and isn't sent.
+    """
 
     def __init__(self, model: HttpModel, endpoint: transport.Endpoint) -> None:
         url = endpoint.url
@@ -151,9 +153,9 @@ class _Bound:
         self._needless_cap: float = math.inf
         self._endpoint = endpoint
         self._settings = {k: v for k, v in model.settings.items() if k not in model.cap_settings}
-        origin = f"{url.host}:{url.port}{url.path} {model.name}"
-        whole = Wire(url.host or "", origin, False, set())
-        self._wires = whole, replace(whole, streamed=True)
+        self._host = url.host or ""
+        self._origin = f"{url.host}:{url.port}{url.path} {model.name}"
+        self._refused: set[str] = set()
 
     async def chat(self, request: Request) -> Reply:
         """Send the lower of the model's own output cap and the request's."""
@@ -176,14 +178,14 @@ class _Bound:
     async def _send(self, request: Request) -> Reply:
         model = self.model
         streamed = request.on_delta is not None if model.stream is None else bool(model.stream)
-        wire = self._wires[streamed]
+        silence_s = model.idle_timeout_s if streamed else model.reply_timeout_s
         refused: set[str] = set()
         while True:
+            wire = Wire(self._host, self._origin, streamed, self._refused | refused)
             body = {"model": model.name, **model.encode(request, wire), **self._settings}
             if streamed:
                 body["stream"] = True
             reader = model.reader(wire.origin, streamed, request)
-            silence_s = model.idle_timeout_s if streamed else model.reply_timeout_s
             try:
                 reply = await transport.post(self._endpoint, _json.dumps(body), reader, silence_s)
             except ModelError as error:
@@ -192,11 +194,9 @@ class _Bound:
                 if not name or name in refused or _objects_to_size(error):
                     raise
                 refused.add(name)
-                wire = replace(wire, refused=wire.refused | refused)
-                continue
-            if refused:  # Only now is it known that those fields were the trouble.
-                self._wires[0].refused.update(refused)
-            return reply
+            else:
+                self._refused |= refused  # Only now is it known that they were the trouble.
+                return reply
 
 
 def _objects_to_size(error: ModelError) -> bool:

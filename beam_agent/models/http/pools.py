@@ -53,7 +53,6 @@ def _drop_closed_loops() -> None:
 
 @after_fork
 def _forget_pools() -> None:
-    _inherited.extend(
-        _pools.values()
-    )  # Their sockets are the parent's: neither use nor close them.
+    # Their sockets are the parent's: neither use nor close them.
+    _inherited.extend(_pools.values())
     _pools.clear()

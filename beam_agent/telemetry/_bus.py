@@ -1,9 +1,9 @@
 """The table of handlers, and dispatch over it."""
 
+import asyncio
 import inspect
 import logging
 import os
-import sys
 import threading
 import time
 import traceback
@@ -150,9 +150,8 @@ def kind_of(error: BaseException) -> str:
     """Classify an escape as Erlang would: `error`, `exit` or `throw`."""
     if isinstance(error, Exception):
         return "error"
-    # A program that never imported asyncio has no cancellation, and shouldn't pay for the import.
-    cancelled = getattr(sys.modules.get("asyncio"), "CancelledError", SystemExit)
-    return "exit" if isinstance(error, (cancelled, KeyboardInterrupt, SystemExit)) else "throw"
+    exits = asyncio.CancelledError, KeyboardInterrupt, SystemExit
+    return "exit" if isinstance(error, exits) else "throw"
 
 
 def _bind(function: Handler, config: Any) -> Handler:

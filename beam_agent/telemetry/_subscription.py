@@ -1,5 +1,6 @@
 """The bus as an async iterator."""
 
+import asyncio
 from collections import deque
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
@@ -32,8 +33,6 @@ class Subscription:
         self._open = self._asleep = False
 
     async def __aenter__(self) -> Self:
-        import asyncio  # Not at the top: a program that only emits shouldn't pay for it.
-
         if self._open:
             raise RuntimeError("this subscription is already open")
         self._loop = asyncio.get_running_loop()
@@ -55,13 +54,11 @@ class Subscription:
     async def __anext__(self) -> Event:
         self._taken += 1
         if self._taken % _EVENTS_PER_TURN == 0:
-            import asyncio
-
             await asyncio.sleep(0)  # Or a busy emitter would keep the loop to this one consumer.
         while not self._buffer:
             self._arrived.clear()
             self._asleep = True
-            # Looked at again: another thread may have got in before it could see the flag.
+            # Check again: an event that came before `_asleep` was set has woken nobody.
             if not self._open and not self._buffer:
                 raise StopAsyncIteration
             if not self._buffer:

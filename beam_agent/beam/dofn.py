@@ -13,8 +13,8 @@ from ..agent.agent import Agent
 from ..agent.run import Run
 from ..events import ErrorType
 from ..guard.scope import Host, host
-from .meter import cost_of, timed_steps
-from .metrics import Cost, Tally
+from .meter import measure, timed_steps
+from .metrics import Tally
 from .overlap import OverlappingDoFn
 from .worker import AgentFactory, AgentSource, Setup
 
@@ -47,7 +47,7 @@ class AgentDoFn(OverlappingDoFn):
     def setup(self) -> None:
         self._agent = self._source()
 
-    def work(self, element: Any) -> Callable[[], Awaitable[tuple[Run, Cost]]]:
+    def work(self, element: Any) -> Callable[[], Awaitable[tuple[Run, Tally]]]:
         try:
             goal = element if self._goal is None else self._goal(element)
             if not isinstance(goal, str):
@@ -56,27 +56,25 @@ class AgentDoFn(OverlappingDoFn):
             return partial(_unstarted, f"the element has no goal: {describe(error)}")
         return partial(_measured, self._agent, goal)
 
-    def output(self, element: Any, result: tuple[Run, Cost]) -> tuple[Any, Run]:
-        (run, cost), tally = result, Tally()
-        if run.ok:
-            tally.committed(cost)
-        else:
-            tally.failed(cost)
+    def output(self, element: Any, result: tuple[Run, Tally]) -> tuple[Any, Run]:
+        run, tally = result
+        if not run.ok:
             tally.error(run.error_type or "suspended")
         tally.publish()
         return element, run
 
 
-async def _measured(agent: Agent, goal: str) -> tuple[Run, Cost]:
+async def _measured(agent: Agent, goal: str) -> tuple[Run, Tally]:
     started = monotonic_ns()
     host.set(runs := Host())
     run = await agent.run(goal)
     steps = timed_steps(runs.scopes)
-    return run, cost_of(steps, monotonic_ns() - started, run.iterations, run.trace)
+    return run, measure(steps, monotonic_ns() - started, run.iterations, run.trace, run.ok)
 
 
-async def _unstarted(reason: str) -> tuple[Run, Cost]:
-    return Run("failed", error_type=ErrorType.STARTUP_FAILED, error=reason), Cost()
+async def _unstarted(reason: str) -> tuple[Run, Tally]:
+    run = Run("failed", error_type=ErrorType.STARTUP_FAILED, error=reason)
+    return run, measure([], 0, 0, [], committed=False)
 
 
 class Runs(NamedTuple):

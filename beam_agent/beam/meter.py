@@ -6,8 +6,8 @@ from typing import NamedTuple
 from ..guard.limits import MS
 from ..guard.scope import Scope
 from ..guard.steps import ModelStep, RejectionStep, Step, ToolStep, WaitStep, covered
-from ..usage import total
-from .metrics import Cost
+from ..usage import NOTHING, Usage, total
+from .metrics import Tally
 
 
 class Timed(NamedTuple):
@@ -29,16 +29,33 @@ def timed_steps(scopes: Iterable[Scope]) -> list[Timed]:
     return sorted(found, key=lambda each: each.started)
 
 
-def cost_of(steps: Sequence[Timed], duration_ns: int, iterations: int, trace: list[Step]) -> Cost:
+def measure(
+    steps: Sequence[Timed], duration_ns: int, iterations: int, trace: list[Step], committed: bool
+) -> Tally:
     """`iterations` and `trace` are those of the outermost run."""
     paid = [step for _, _, step in steps if isinstance(step, ModelStep) and not step.replayed]
-    waiting = covered(each[:2] for each in steps)
-    return Cost(
-        duration_ms=duration_ns / MS,
-        overhead_ms=max(0, duration_ns - waiting) / MS,
-        llm_ms=[step.duration_ms for step in paid],
-        tool_calls=sum(isinstance(each.step, ToolStep) for each in steps),
-        iterations=iterations,
-        usage=total(step.usage for step in paid if step.usage),
-        guardrails=[step.guardrail for step in trace if isinstance(step, RejectionStep)],
-    )
+    calls = {"llm_calls": len(paid), "tool_calls": sum(isinstance(s, ToolStep) for *_, s in steps)}
+    tokens = _tokens(total(step.usage for step in paid if step.usage))
+    tally = Tally()
+    tally.sample("activation_ms", duration_ns / MS)
+    if committed:
+        for name, amount in {"activations": 1, **calls}.items():
+            tally.count(name, amount)
+        tally.sample("overhead_ms", max(0, duration_ns - covered(each[:2] for each in steps)) / MS)
+        tally.sample("iterations", iterations)
+        tally.samples += [("llm_ms", step.duration_ms) for step in paid]
+        tally.samples += tokens.items()
+    else:  # The plain names count only what was committed, so a failure's spending has its own.
+        for name, amount in (calls | tokens).items():
+            tally.count(f"failed_{name}", amount)
+        for step in trace:
+            if isinstance(step, RejectionStep):
+                tally.count(f"guardrail_{step.guardrail}")
+    return tally
+
+
+def _tokens(usage: Usage) -> dict[str, int]:
+    prompt, output = usage.input_tokens, usage.output_tokens
+    if usage is NOTHING or prompt is None or output is None:
+        return {}
+    return {"tokens": prompt + output, "prompt_tokens": prompt, "completion_tokens": output}

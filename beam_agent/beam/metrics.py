@@ -2,32 +2,16 @@
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from apache_beam.metrics.metric import Metrics
 from apache_beam.utils.histogram import LinearBucket
-
-from ..usage import NOTHING, Usage
 
 RUNTIME = "beam_agents.runtime"
 
 _NAMESPACES = {"soft_cap_warnings": "beam_agents.memory"}
 # The width and number of each histogram's buckets. Beam has only linear ones.
 _BUCKETS = {"activation_ms": (10, 31_000), "overhead_ms": (0.1, 10_000)}
-
-
-class Cost(NamedTuple):
-    """What one run or activation took. `usage` is what was billed."""
-
-    duration_ms: float = 0.0
-    overhead_ms: float = 0.0
-    llm_ms: Sequence[float] = ()
-    tool_calls: int = 0
-    iterations: int = 0
-    usage: Usage = NOTHING
-    guardrails: Sequence[str] = ()
 
 
 @dataclass(slots=True)
@@ -42,25 +26,9 @@ class Tally:
     def sample(self, name: str, value: float) -> None:
         self.samples.append((name, value))
 
-    def committed(self, cost: Cost) -> None:
-        self.count("activations")
-        self.count("llm_calls", len(cost.llm_ms))
-        self.count("tool_calls", cost.tool_calls)
-        self.sample("activation_ms", cost.duration_ms)
-        self.sample("overhead_ms", cost.overhead_ms)
-        self.sample("iterations", cost.iterations)
-        self.samples += [("llm_ms", each) for each in cost.llm_ms]
-        self.samples += _tokens(cost.usage)
-
-    def failed(self, cost: Cost) -> None:
-        """The plain names count only what was committed, so a failure's spending has its own."""
-        self.sample("activation_ms", cost.duration_ms)
-        self.count("failed_llm_calls", len(cost.llm_ms))
-        self.count("failed_tool_calls", cost.tool_calls)
-        for name, amount in _tokens(cost.usage):
-            self.count(f"failed_{name}", amount)
-        for guardrail in cost.guardrails:
-            self.count(f"guardrail_{guardrail}")
+    def add(self, other: "Tally") -> None:
+        self.counts += other.counts
+        self.samples += other.samples
 
     def error(self, kind: str) -> None:
         self.count("agent_errors")
@@ -78,16 +46,6 @@ class Tally:
                 _histogram(name).update(min(value, width * (buckets - 1)))
         self.counts.clear()
         self.samples.clear()
-
-
-def _tokens(usage: Usage) -> list[tuple[str, int]]:
-    if usage is NOTHING or usage.input_tokens is None or usage.output_tokens is None:
-        return []
-    return [
-        ("tokens", usage.input_tokens + usage.output_tokens),
-        ("prompt_tokens", usage.input_tokens),
-        ("completion_tokens", usage.output_tokens),
-    ]
 
 
 # These hold only names. The values go to whichever step the calling thread is running.

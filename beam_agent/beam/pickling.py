@@ -7,8 +7,6 @@ from typing import Any
 from . import pickling_v1
 from .values import fields_of, fill, is_value, value_class
 
-_OURS = b"beam_agent."
-
 
 def dumps(value: object) -> bytes:
     _Pickler(file := BytesIO(), protocol=5).dump(value)
@@ -16,15 +14,13 @@ def dumps(value: object) -> bytes:
 
 
 def loads(stored: bytes) -> Any:
-    if _OURS not in stored:  # As most values are, and this way is quicker.
-        return pickle.loads(stored)
     unpickler = pickling_v1.Unpickler if is_version1(stored) else _Unpickler
     return unpickler(BytesIO(stored)).load()
 
 
 def is_version1(stored: bytes) -> bool:
     """Whether the pickle may hold a class of ours that isn't stored by field name."""
-    return _OURS in stored and _beam_agent_value.__name__.encode() not in stored
+    return b"beam_agent." in stored and _beam_agent_value.__name__.encode() not in stored
 
 
 def _beam_agent_value(name: str, fields: dict[str, Any]) -> Any:

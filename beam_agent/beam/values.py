@@ -60,7 +60,7 @@ def to_data(value: Any) -> Any:
         return cls(map(to_data, value))
     if cls is dict:
         return {name: to_data(part) for name, part in value.items()}
-    if cls in (str, bytes, int) or not _is_ours(cls.__module__):
+    if not _is_ours(cls.__module__):
         return value
     if dataclasses.is_dataclass(cls):
         known, parts = _fields(value.__class__), fields_of(value).items()

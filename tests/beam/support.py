@@ -128,7 +128,9 @@ class Key:
         self.values, self.intents, self.errors, self.traces = [], [], [], []
         self.counts, self.samples = Counter(), defaultdict(list)
         self._key = key
-        self._lanes = Lanes(RunAgent(agent, config)._behaviour(), self.config)
+        behaviour = RunAgent(agent, config)._behaviour
+        behaviour.setup()
+        self._lanes = Lanes(behaviour, self.config)
 
     def send(self, *inputs):
         for each in inputs:

@@ -3,11 +3,11 @@
 import asyncio
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from ..._checks import check_count
 from ..._runtime.tasks import cancels_this_task
@@ -19,14 +19,13 @@ from ...guard.limits import MS, Guardrails, digest
 from ...guard.scope import Host, host
 from ...guard.steps import RejectionStep
 from ..coder import RunCoder
-from ..meter import cost_of, timed_steps
+from ..meter import measure, timed_steps
 from ..pickling import loads
 from . import memory
 from .config import AgentConfig
 from .keys import key_to_text
 from .records import Approval, Reason, ToolIntent
 from .replay import Replay
-from .replies import replay_reply
 from .report import activation_labels, trace_events
 from .state import Ending, Failed, Succeeded, Suspension, Work
 
@@ -60,10 +59,14 @@ class Suspend:
             raise TypeError("wait_for is a list of intent ids, not one string")
 
 
-class Behaviour(memory.Compacts, Protocol):
+class Behaviour(memory.Compaction):
     """What a key does when activated: talk to an `Agent`, or call a function."""
 
-    async def __call__(self, activation: "Activation") -> object: ...
+    setup: Callable[[], object]
+    """Called on a worker before its first activation."""
+
+    async def __call__(self, activation: "Activation") -> object:
+        raise NotImplementedError
 
 
 class Activation:
@@ -82,7 +85,7 @@ class Activation:
         self._place = place
         self._store = cast("Store | None", config.store)
         self._replay = Replay(self.id, self._store)
-        self._host = Host([Hook(partial(replay_reply, self._replay), "replay", True)])
+        self._host = Host([Hook(self._replay.model_hook, "replay", True)])
         self._intents: dict[str, ToolIntent] = {}
         self._repeats: Counter[str] = Counter()
 
@@ -102,9 +105,9 @@ class Activation:
         from .longterm import LongTerm  # Needs the [sql] extra.
 
         owner = f"{json.dumps(self.config.longterm_namespace)} {key_to_text(self.key)}"
-        # What the store ought to hold depends on the activations before this one. So a retry that
-        # meets other events here reads what the first attempt did, and not what it wrote since.
-        # But a job id of the user's own may have been given, by mistake, to a job with new input.
+        # Reads are replayed by `origin`. It covers the earlier activations but not this one's
+        # events, so a retry that gets them in another order doesn't read its first try's writes.
+        # A user's own job id may be reused by mistake for new input, so there it covers them too.
         work = self.work
         origin = work.digest() if self.config.job_id else f"{work.past} {work.seq}"
         return LongTerm(self._store, owner, self._replay, origin)
@@ -141,7 +144,8 @@ class Activation:
         try:
             async with asyncio.timeout(timeout_ms / 1000) as timeout:
                 ending = await self._draft(behaviour)
-            if "longterm" in vars(self):  # Past the timeout, since a write can't be taken back.
+            # Only if it was used, and outside the timeout, since a write can't be taken back.
+            if "longterm" in vars(self):
                 ending = ending._replace(upserts=await self.longterm._flush())
         except BaseException as error:
             if cancels_this_task(error):
@@ -160,7 +164,7 @@ class Activation:
         trace_id = digest(self._place, "trace", work.first_turn)
         labels = activation_labels(work, ending)
         return ending._replace(
-            cost=cost_of(steps, ended - started, iterations, trace),
+            tally=measure(steps, ended - started, iterations, trace, isinstance(ending, Succeeded)),
             traces=trace_events(trace_id, self.id, (started, ended), labels, steps),
         )
 
@@ -170,20 +174,19 @@ class Activation:
         self.memory = memory.unpack(work.memory)
         self.snapshot = work.snapshot and loads(work.snapshot)
         result = await behaviour(self)
-        if self._overspent():  # Even if the function caught the error.
-            raise OverflowError
-        if not isinstance(result, Complete | Suspend):
+        if detail := self._overspent():  # The function may have caught the error and gone on.
+            raise RuntimeError(detail)
+        if isinstance(result, Complete):
+            draft = Succeeded({}, result.value, None, await self._date_intents(None))
+        elif isinstance(result, Suspend):
+            draft = await self._suspend(result)
+        else:
             raise TypeError(
                 f"an activation returns Complete(...) or Suspend(...), not {type(result).__name__}"
             )
-        if isinstance(result, Complete):
-            draft = Succeeded({}, result.value, None, await self._date_intents(None))
-            reserved = 0
-        else:
-            draft = await self._suspend(result)
-            reserved = len(cast(Suspension, draft.suspension).snapshot)
+        reserved = len(draft.suspension.snapshot) if draft.suspension else 0
         packed = memory.pack(self.memory, work.memory)
-        packed, over = await memory.fit(packed, work.memory, reserved, behaviour, self.config)
+        packed, over = await behaviour.fit(packed, work.memory, reserved, self.config)
         return draft._replace(memory=packed, over_soft_cap=over)
 
     async def _suspend(self, result: Suspend) -> Succeeded:

@@ -1,6 +1,6 @@
 """A function as a key's behaviour, and the context that it is given."""
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -9,7 +9,6 @@ from apache_beam.coders.coders import FastPrimitivesCoder
 
 from ... import _json
 from ..._checks import check_label
-from ..._runtime.threads import invoke
 from ..._text import describe
 from ...agent.run import RunError, run_in
 from ...guard.failures import Failure
@@ -24,9 +23,9 @@ from ...models.tokens import Estimator
 from ...tools.executor import Executor
 from ...tools.signature import explain
 from ...tools.tool import Tool, Toolbox, Toolset
-from .activation import Activation, Complete, Suspend
-from .config import AgentConfig, Compactor
-from .memory import Packed, drop_oldest
+from ..worker import Once
+from .activation import Activation, Behaviour, Complete, Suspend
+from .config import AgentConfig
 from .records import Answer
 
 if TYPE_CHECKING:
@@ -136,19 +135,19 @@ class Context:
             raise RunError(run) from None
 
 
-class Function:
+class Function(Behaviour):
     """To handlers, each call of the function is one run, with its model and tool spans inside."""
 
-    def __init__(self, function: ActivationFunction, config: AgentConfig) -> None:
+    def __init__(self, function: ActivationFunction, config: AgentConfig, setup: Once) -> None:
         if any(isinstance(each, Toolset) for each in config.tool_registry):
             raise TypeError("tool_registry takes functions and tools; give a toolset to an Agent")
-        self._function, self._config = function, config
+        self._function, self._config, self.setup = function, config, setup
         self._routes = plan_routes(config.model, config.policies) if config.model else []
         self._tools = Toolbox(config.tool_registry)
         self._limits = Guardrails(max_execution_time_ms=config.activation_timeout_ms)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Function, (self._function, self._config)
+        return Function, (self._function, self._config, self.setup)
 
     async def __call__(self, activation: Activation) -> object:
         scope = Scope(None, activation.limited(self._limits))
@@ -158,12 +157,6 @@ class Function:
         if isinstance(result, Complete):
             _check_output(result.value)
         return result
-
-    def shrink(self, packed: Packed, before: Mapping[str, bytes], room: int) -> Packed:
-        return drop_oldest(packed, before, room)
-
-    async def compact(self, compactor: Compactor, memory: dict[str, Any]) -> Any:
-        return await invoke(compactor, memory)
 
 
 def _check_output(value: object) -> None:

@@ -4,8 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..._runtime.threads import invoke
-from ...agent.agent import Agent
 from ...agent.compression import exchanges_to_fold, fold, lay_out
 from ...agent.execution import Execution
 from ...agent.options import RunOptions
@@ -15,9 +13,10 @@ from ...messages import Message
 from ...tools.gate import PendingCall
 from ...tools.tool import ToolError, render
 from ..values import from_data, to_data
-from .activation import Activation, Complete, Suspend
+from ..worker import AgentSource
+from .activation import Activation, Behaviour, Complete, Suspend
 from .config import Compactor
-from .memory import Packed, pack, unpack
+from .memory import Packed, pack, pickled, unpack
 from .records import Answer, Approval
 
 Goal = Callable[[list[Any]], str]
@@ -39,10 +38,13 @@ def join_events(events: list[Any]) -> str:
     return "\n\n".join(map(render, events))
 
 
-class Conversation:
-    def __init__(self, agent: Agent, goal: Goal) -> None:
-        self._agent = agent
+class Conversation(Behaviour):
+    def __init__(self, source: AgentSource, goal: Goal) -> None:
+        self._source = source
         self._goal = goal
+
+    def setup(self) -> None:
+        self._agent = self._source()
 
     async def __call__(self, activation: Activation) -> Complete | Suspend:
         run = await self._prepare(activation).run()
@@ -50,10 +52,8 @@ class Conversation:
             activation.memory[_MESSAGES] = to_data(run.raise_for_error().context)
             return Complete(run)
         for call in run.pending:
-            kind = call.waits_for
-            activation.intend(
-                "approval" if kind == "approval" else "tool", call.name, call.arguments
-            )
+            kind: Any = "approval" if call.waits_for == "approval" else "tool"
+            activation.intend(kind, call.name, call.arguments)
         # With stand-in results, the conversation can go on even if this run never does.
         stand_ins = [Message("tool", _NO_RESULT, (), call.call_id) for call in run.pending]
         activation.memory[_MESSAGES] = to_data(run.context + stand_ins)
@@ -66,15 +66,16 @@ class Conversation:
         messages = _messages(unpack(packed))
         goal = next((each for each in reversed(messages) if each.role == "user"), None)
         layout = lay_out(messages, goal)
-        sizes = [len(pack({"": to_data(message)}, {})[""]) for message in messages]
+        sizes = [len(pickled("a message", to_data(message))) for message in messages]
         count = exchanges_to_fold(layout, sizes, room // 2)
         if not count:
             return packed
+        # Half of the room went to the newest exchanges, and the summary takes little of the rest.
         chars = min(self._agent.guardrails.summary_char_limit, room // 16)
         return pack({_MESSAGES: to_data(fold(messages, layout, count, chars))}, before)
 
     async def compact(self, compactor: Compactor, memory: dict[str, Any]) -> Any:
-        kept = await invoke(compactor, memory | {_MESSAGES: _messages(memory)})
+        kept = await super().compact(compactor, memory | {_MESSAGES: _messages(memory)})
         return kept | {_MESSAGES: to_data(_messages(kept))} if isinstance(kept, dict) else kept
 
     def _prepare(self, activation: Activation) -> Execution:

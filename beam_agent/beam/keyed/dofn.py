@@ -8,6 +8,7 @@ SDK sends state to the runner after `finish_bundle` in any case.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import apache_beam as beam
@@ -44,33 +45,49 @@ _TTLS: Any = beam.DoFn.TimerParam(_TTL)
 _ENDS: Any = beam.DoFn.TimerParam(_END)
 
 
-@dataclass(slots=True)
-class _Open:
+@dataclass(slots=True, eq=False)
+class _OpenLane(Lane):
     """A key that this bundle has touched. `handles` are its state and its three timers."""
 
-    lane: Lane
-    handles: tuple[Any, Any, Any, Any]
+    handles: tuple[Any, ...] = ()
     expiry: Watermark | None = None
+
+
+def _on_timer(spec: TimerSpec, method: Callable[[Any, _OpenLane, Timestamp], Any]) -> Any:
+    """Make a timer's callback, which asks Beam for the key's handles and then calls `method`."""
+
+    def callback(
+        self: "KeyedDoFn",
+        key: Any = _KEY,
+        time: Any = _TIME,
+        window: Any = _WINDOW,
+        cell: Any = _CELL,
+        tick: Any = _TICKS,
+        ttl: Any = _TTLS,
+        end: Any = _ENDS,
+    ) -> Any:
+        return method(self, self._lane(key, window, cell, tick, ttl, end), time)
+
+    callback.__name__ = method.__name__  # Beam finds the callback again by its name.
+    return on_timer(spec)(callback)
 
 
 class KeyedDoFn(beam.DoFn):
     """Takes `(key as text, (the job's id, whether it is an answer, the input pickled))`."""
 
-    def __init__(
-        self, behaviour: Callable[[], Behaviour], config: AgentConfig, bounded: bool
-    ) -> None:
-        self._make_behaviour = behaviour
+    def __init__(self, behaviour: Behaviour, config: AgentConfig, bounded: bool) -> None:
+        self._behaviour = behaviour
         self._config = config
         self._bounded = bounded
 
     def setup(self) -> None:
-        self._behaviour = self._make_behaviour()
         self._lanes = Lanes(self._behaviour, self._config)
+        self._behaviour.setup()
 
     def start_bundle(self) -> None:
         self._lanes.cancel()
         self._lanes = Lanes(self._behaviour, self._config)
-        self._open: dict[tuple[str, Any], _Open] = {}
+        self._open: dict[tuple[str, Any], _OpenLane] = {}
 
     def process(
         self,
@@ -87,93 +104,62 @@ class KeyedDoFn(beam.DoFn):
         input: Input = Arrival(payload, *times)
         if is_answer:
             input = Answered(answer_from_data(loads(payload)), *times)
-        opened = self._find(key, window, cell, tick, ttl, end)
-        if not opened.lane.state.place:
-            opened.lane.state.place = digest(job_id, key, window.max_timestamp().micros)
-        yield from self._offer(opened, input)
+        lane = self._lane(key, window, cell, tick, ttl, end)
+        if not lane.state.place:
+            lane.state.place = digest(job_id, key, window.max_timestamp().micros)
+        yield from self._offer(lane, input)
 
-    @on_timer(_TICK)
-    def on_tick(
-        self,
-        key: Any = _KEY,
-        time: Any = _TIME,
-        window: Any = _WINDOW,
-        cell: Any = _CELL,
-        tick: Any = _TICKS,
-        ttl: Any = _TTLS,
-        end: Any = _ENDS,
-    ) -> Iterator[Any]:
-        opened = self._find(key, window, cell, tick, ttl, end)
-        yield from self._offer(opened, Tick(time.micros // 1000))
+    @partial(_on_timer, _TICK)
+    def on_tick(self, lane: _OpenLane, time: Timestamp) -> Iterator[Any]:
+        yield from self._offer(lane, Tick(time.micros // 1000))
 
-    @on_timer(_TTL)
-    def on_ttl(
-        self,
-        key: Any = _KEY,
-        time: Any = _TIME,
-        window: Any = _WINDOW,
-        cell: Any = _CELL,
-        tick: Any = _TICKS,
-        ttl: Any = _TTLS,
-        end: Any = _ENDS,
-    ) -> None:
-        # Held back: when a stream ends, this fires just before the timer that flushes the buffer.
-        self._find(key, window, cell, tick, ttl, end).expiry = Watermark(time.micros)
+    @partial(_on_timer, _TTL)
+    def on_ttl(self, lane: _OpenLane, time: Timestamp) -> None:
+        # Applied later: when a stream ends this fires just before `on_end`, which cancels it.
+        lane.expiry = Watermark(time.micros)
 
-    @on_timer(_END)
-    def on_end(
-        self,
-        key: Any = _KEY,
-        window: Any = _WINDOW,
-        cell: Any = _CELL,
-        tick: Any = _TICKS,
-        ttl: Any = _TTLS,
-        end: Any = _ENDS,
-    ) -> Iterator[Any]:
-        opened = self._find(key, window, cell, tick, ttl, end)
-        opened.expiry = None
-        yield from self._offer(opened, EndOfInput())
+    @partial(_on_timer, _END)
+    def on_end(self, lane: _OpenLane, time: Timestamp) -> Iterator[Any]:
+        lane.expiry = None
+        yield from self._offer(lane, EndOfInput())
 
     def finish_bundle(self) -> Iterator[Any]:
-        for opened in self._open.values():
-            yield from self._expire(opened)
+        for lane in self._open.values():
+            yield from self._expire(lane)
         yield from _emit(self._lanes.finish())
-        for opened in self._open.values():
-            self._save(opened.lane, *opened.handles)
-        waiting = (
-            o.lane for o in self._open.values() if o.lane.state.buffer or o.lane.state.suspension
-        )
-        if self._bounded and (lane := next(waiting, None)):
-            marker = WindowedValue((0, 0), lane.window.max_timestamp(), (lane.window,))
+        for lane in self._open.values():
+            self._save(lane, *lane.handles)
+        waiting = (o.window for o in self._open.values() if o.state.buffer or o.state.suspension)
+        if self._bounded and (window := next(waiting, None)) is not None:
+            marker = WindowedValue((0, 0), window.max_timestamp(), (window,))
             yield beam.pvalue.TaggedOutput(HOLD, marker)
         self._open = {}
 
     def teardown(self) -> None:
         self._lanes.cancel()
 
-    def _find(self, key: str, window: Any, cell: Any, tick: Any, ttl: Any, end: Any) -> _Open:
-        handles = cell, tick, ttl, end
-        opened = self._open.get((key, window))
-        if opened is None:
-            lane = Lane(key_from_text(key), window, KeyState.from_bytes(cell.read()))
-            opened = self._open[key, window] = _Open(lane, handles)
-        opened.handles = handles
-        return opened
+    def _lane(self, key: str, window: Any, cell: Any, *timers: Any) -> _OpenLane:
+        lane = self._open.get((key, window))
+        if lane is None:
+            lane = _OpenLane(key_from_text(key), window, KeyState.from_bytes(cell.read()))
+            self._open[key, window] = lane
+        lane.handles = cell, *timers
+        return lane
 
-    def _offer(self, opened: _Open, input: Input) -> Iterator[Any]:
-        yield from self._expire(opened)
-        yield from _emit(self._lanes.offer(opened.lane, input))
+    def _offer(self, lane: _OpenLane, input: Input) -> Iterator[Any]:
+        yield from self._expire(lane)
+        yield from _emit(self._lanes.offer(lane, input))
 
-    def _expire(self, opened: _Open) -> Iterator[Any]:
-        expiry, opened.expiry = opened.expiry, None
+    def _expire(self, lane: _OpenLane) -> Iterator[Any]:
+        expiry, lane.expiry = lane.expiry, None
         if expiry:
-            yield from _emit(self._lanes.offer(opened.lane, expiry))
+            yield from _emit(self._lanes.offer(lane, expiry))
 
     def _save(self, lane: Lane, cell: Any, tick: Any, ttl: Any, end: Any) -> None:
         state, last_us = lane.state, lane.window.max_timestamp().micros
         if state.turn or state.buffer:
             cell.write(state.to_bytes())
-        else:  # Never activated, as when only an orphan came, so there are no ids to protect.
+        else:  # Never activated, as when only an orphan came, so no id can be repeated.
             cell.clear()
         tick_ms = next_tick_ms(self._config, state)
         _set(end, None if tick_ms is None else last_us)

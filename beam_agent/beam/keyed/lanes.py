@@ -19,6 +19,8 @@ MAX_BACKLOG = 10_000
 
 @dataclass(slots=True, eq=False)
 class Lane:
+    """One key in one window. Its inputs wait in `inbox` while an activation runs."""
+
     key: Any
     window: Any
     state: KeyState
@@ -34,7 +36,7 @@ class Lanes:
         self._config = config
         self._jobs: Jobs[Lane, Ending] = Jobs()
         self._backlog = 0
-        self._turns: dict[Any, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._key_locks: dict[Any, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def offer(self, lane: Lane, input: Input) -> Moves:
         """Take an input, and commit whatever has ended. Block only when at a limit."""
@@ -74,5 +76,5 @@ class Lanes:
     async def _run(self, activation: Activation) -> Ending:
         if self._config.store is None:
             return await activation.run(self._behaviour)
-        async with self._turns[activation.key]:  # Its windows share their long-term memory.
+        async with self._key_locks[activation.key]:  # Its windows share their long-term memory.
             return await activation.run(self._behaviour)

@@ -8,7 +8,7 @@ While an activation is running, the only input is its ending. So what a key does
 order of its inputs, and never on how long an activation took.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -102,7 +102,7 @@ class _Change:
     def answer(self, input: Answered) -> None:
         state, answer = self.state, input.answer
         state.timestamp_us = input.timestamp_us
-        # A timer may fire late, but a deadline is a deadline.
+        # The deadline's timer may not have fired yet, but a late answer is late all the same.
         while state.suspension and input.arrived_ms >= state.suspension.deadline_ms:
             self._pass_deadline(state.suspension)
         suspension = state.suspension
@@ -144,7 +144,8 @@ class _Change:
             )
 
     def commit(self, ending: Succeeded) -> None:
-        state, tally, work = self.state, self.effects.tally, self._finish(ending)
+        work = self._finish(ending)
+        state, tally = self.state, self.effects.tally
         state.seq += 1
         state.memory, state.suspension = ending.memory, ending.suspension
         awaited = ending.suspension.awaited if ending.suspension else ()
@@ -155,7 +156,6 @@ class _Change:
             tally.count("suspensions")
         else:
             self.effects.outputs.append((self.key, ending.output))
-        tally.committed(ending.cost)
         tally.sample("memory_bytes", size_of(ending.memory))
         tally.count("soft_cap_warnings", int(ending.over_soft_cap))
         tally.count("longterm_upserts", ending.upserts)
@@ -165,10 +165,10 @@ class _Change:
 
     def fail(self, ending: Failed) -> None:
         work = self._finish(ending)
-        self.effects.tally.failed(ending.cost)
         if ending.run and ending.run.error_type:
             self.effects.tally.count(f"error_{ending.run.error_type}")
         trace_id = ending.traces[0].trace_id if ending.traces else None
+        # A failed flush gives one error for each event.
         for events in [[each] for each in work.events] if work.flush else [list(work.events)]:
             self._report(ending.reason, ending.detail, events, trace_id, ending.run)
 
@@ -218,6 +218,8 @@ class _Change:
         if self.config.store is not None:
             self.state.past = work.digest()
         self.effects.traces += ending.traces
+        if ending.tally:
+            self.effects.tally.add(ending.tally)
         return work
 
     def _pass_deadline(self, suspension: Suspension) -> None:
@@ -251,10 +253,9 @@ class _Change:
             expires = timestamp_us + self.config.ttl_ms * 1000
             state.expires_us = max(expires, state.expires_us or expires)
 
-    def _emit(self, intents: Iterable[ToolIntent]) -> None:
-        for intent in intents:
-            self.effects.intents.append(intent)
-            self.effects.tally.count("intents_emitted")
+    def _emit(self, intents: Sequence[ToolIntent]) -> None:
+        self.effects.intents += intents
+        self.effects.tally.count("intents_emitted", len(intents))
 
     def _report(self, reason: Reason, detail: str, events: Iterable[bytes], *more: Any) -> None:
         error = ActivationError(self.key, reason, detail, list(map(_readable, events)), *more)

@@ -1,8 +1,9 @@
 """Working memory on its way back into a key's state, within its cap."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
+from ..._runtime.threads import invoke
 from ..._text import describe
 from ..pickling import dumps, is_version1, loads
 from .config import AgentConfig, Compactor
@@ -13,20 +14,15 @@ SOFT_CAP = 0.75
 Packed = dict[str, bytes]
 
 
-class Compacts(Protocol):
-    def shrink(self, packed: Packed, before: Mapping[str, bytes], room: int) -> Packed:
-        """Compact memory in the built-in way. `before` is as this activation found it."""
-
-    async def compact(self, compactor: Compactor, memory: dict[str, Any]) -> Any:
-        """Compact memory with the user's function."""
-
-
 def unpack(packed: Mapping[str, bytes]) -> dict[str, Any]:
     return {name: loads(value) for name, value in packed.items()}
 
 
 def pickled(what: str, value: object, known: bytes | None = None) -> bytes:
-    """Some values pickle and then don't load, as many exceptions do. `known` bytes have loaded."""
+    """Pickle `value` and check that it loads, which many exceptions don't.
+
+    `known` is its earlier pickle, which needs no check.
+    """
     try:
         if (stored := dumps(value)) != known:
             # An untouched entry keeps its bytes, or it would pass for one that has just changed.
@@ -49,28 +45,34 @@ def pack(memory: dict[str, Any], before: Mapping[str, bytes]) -> Packed:
     return {name: value for name, value in before.items() if packed.get(name) == value} | packed
 
 
-def drop_oldest(packed: Packed, before: Mapping[str, bytes], room: int) -> Packed:
-    """Forget the entries that changed longest ago, but none that this activation wrote."""
-    kept, size = dict(packed), size_of(packed)
-    for name, value in packed.items():
-        if size <= room or before.get(name) != value:
-            break
-        size -= size_of({name: kept.pop(name)})
-    return kept
+class Compaction:
+    """Keeps memory within its cap. `before` is the memory as this activation found it."""
 
+    async def fit(
+        self, packed: Packed, before: Mapping[str, bytes], reserved: int, config: AgentConfig
+    ) -> tuple[Packed, bool]:
+        """Compact memory that is over the soft cap, and say if it was. Raise if over the cap."""
+        room = int(config.max_memory_bytes * SOFT_CAP) - reserved
+        over = size_of(packed) > room
+        if over and callable(config.compactor):
+            packed = pack(await self.compact(config.compactor, unpack(packed)), before)
+        elif over and config.compactor:
+            packed = self.shrink(packed, before, room)
+        if (size := size_of(packed) + reserved) > config.max_memory_bytes:
+            raise ValueError(
+                f"working memory is {size} bytes, and max_memory_bytes is {config.max_memory_bytes}"
+            )
+        return packed, over
 
-async def fit(
-    packed: Packed, before: Mapping[str, bytes], reserved: int, by: Compacts, config: AgentConfig
-) -> tuple[Packed, bool]:
-    """Compact memory that is over the soft cap, and say if it was. Raise if it is over the cap."""
-    room = int(config.max_memory_bytes * SOFT_CAP) - reserved
-    over = size_of(packed) > room
-    if over and callable(config.compactor):
-        packed = pack(await by.compact(config.compactor, unpack(packed)), before)
-    elif over and config.compactor:
-        packed = by.shrink(packed, before, room)
-    if (size := size_of(packed) + reserved) > config.max_memory_bytes:
-        raise ValueError(
-            f"working memory is {size} bytes, and max_memory_bytes is {config.max_memory_bytes}"
-        )
-    return packed, over
+    def shrink(self, packed: Packed, before: Mapping[str, bytes], room: int) -> Packed:
+        """Forget the entries that changed longest ago, but none that this activation wrote."""
+        kept, size = dict(packed), size_of(packed)
+        for name, value in packed.items():
+            if size <= room or before.get(name) != value:
+                break
+            size -= size_of({name: kept.pop(name)})
+        return kept
+
+    async def compact(self, compactor: Compactor, memory: dict[str, Any]) -> Any:
+        """Compact memory with the user's function."""
+        return await invoke(compactor, memory)

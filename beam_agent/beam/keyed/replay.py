@@ -4,11 +4,18 @@ import threading
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from functools import partial
+from hashlib import blake2b
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from pydantic_core import to_json
 
 from ..._runtime.forks import after_fork
+from ...guard.hooks import Proceed
 from ...guard.limits import digest
+from ...guard.turn import ModelContext
+from ...models.protocol import Reply, Request
+from ..values import adapter
 
 if TYPE_CHECKING:
     from ...storage import Store
@@ -63,6 +70,17 @@ class Replay:
         except BaseException:
             self._asked.discard(id)  # A retry of the question is the same step.
             raise
+
+    async def model_hook(self, request: Request, proceed: Proceed, turn: ModelContext[Any]) -> Any:
+        """Give a retried activation the replies that it had the first time."""
+
+        async def ask() -> bytes:
+            return to_json(await proceed(request), fallback=repr)
+
+        question = to_json([turn.model, request.messages, request.tools], fallback=repr)
+        stored = await self.recall(blake2b(question).hexdigest(), ask)
+        # Decoded the first time too, so that a replay has the same content as the original.
+        return adapter(Reply).validate_json(stored)
 
     def _next_id(self, question: str) -> str:
         # A step is the nth asking of one question, since concurrent steps start in any order.

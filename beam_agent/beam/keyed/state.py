@@ -13,7 +13,7 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import PlainValidator
 
 from ...agent.run import Run
-from ..metrics import Cost
+from ..metrics import Tally
 from ..pickling import dumps, loads
 from ..values import from_data, to_data
 from .records import Answer, Reason, ToolIntent, ToolResult, TraceEvent, answer_from_data
@@ -102,7 +102,7 @@ class Succeeded(NamedTuple):
     intents: tuple[ToolIntent, ...] = ()
     over_soft_cap: bool = False
     upserts: int = 0
-    cost: Cost = Cost()
+    tally: Tally | None = None
     traces: tuple[TraceEvent, ...] = ()
 
 
@@ -110,7 +110,7 @@ class Failed(NamedTuple):
     reason: Reason
     detail: str
     run: Run | None = None
-    cost: Cost = Cost()
+    tally: Tally | None = None
     traces: tuple[TraceEvent, ...] = ()
 
 

@@ -52,7 +52,7 @@ class RunAgent(beam.PTransform[Any, Any]):
         self._config = config = AgentConfig() if config is None else config
         if not isinstance(config, AgentConfig):
             raise TypeError(f"config must be an AgentConfig, not {type(config).__name__}")
-        self._behaviour = _Behaviours(agent, config, goal, setup)
+        self._behaviour = _behaviour_of(agent, config, goal, setup)
 
     def expand(self, keyed: PCollection[Any]) -> Any:
         job_id = self._config.job_id or beam.pvalue.AsSingleton(
@@ -62,9 +62,8 @@ class RunAgent(beam.PTransform[Any, Any]):
         dofn = KeyedDoFn(self._behaviour, self._config, keyed.is_bounded)
         admit = beam.FlatMap(_admit, job_id).with_output_types(tuple[str, tuple[str, bool, bytes]])
         admitted = keyed | "Admit" >> admit.with_outputs("errors", main="inputs")
-        activate = beam.ParDo(dofn).with_output_types(
-            beam.typehints.KV[Any, self._behaviour.output_type]
-        )
+        value_type = Run if isinstance(self._behaviour, Conversation) else Any
+        activate = beam.ParDo(dofn).with_output_types(beam.typehints.KV[Any, value_type])
         out = admitted.inputs | "Activate" >> activate.with_outputs(*TAGS, HOLD, main="output")
         sources = {name: [out[name]] for name in Outputs._fields}
         sources["errors"].append(admitted.errors)
@@ -78,31 +77,18 @@ class RunAgent(beam.PTransform[Any, Any]):
         return Outputs(*(parts | name >> beam.Flatten() for name, parts in sources.items()))
 
 
-class _Behaviours:
-    """Checks the arguments now, and makes the behaviour on a worker."""
-
-    def __init__(self, agent: Any, config: AgentConfig, goal: Goal | None, setup: Setup | None):
-        self._function = None
-        self.output_type: Any = Any
-        if callable(agent) and is_async(agent):
-            if goal is not None:
-                raise ValueError("goal= is for an Agent; a function reads ctx.events")
-            self._function, self._setup = Function(agent, config), Once("setup", setup)
-        else:
-            if config.model or config.policies or config.tool_registry:
-                raise ValueError("an Agent brings its own model, policies and tools")
-            if not isinstance(agent, Agent) and not is_thunk(agent):
-                raise TypeError(
-                    "RunAgent takes an Agent, its factory or `async def activation(ctx)`"
-                )
-            self._source, self._goal = AgentSource(agent, setup), goal or join_events
-            self.output_type = Run
-
-    def __call__(self) -> Behaviour:
-        if self._function is None:
-            return Conversation(self._source(), self._goal)
-        self._setup()
-        return self._function
+def _behaviour_of(
+    agent: Any, config: AgentConfig, goal: Goal | None, setup: Setup | None
+) -> Behaviour:
+    if callable(agent) and is_async(agent):
+        if goal is not None:
+            raise ValueError("goal= is for an Agent; a function reads ctx.events")
+        return Function(agent, config, Once("setup", setup))
+    if config.model or config.policies or config.tool_registry:
+        raise ValueError("an Agent brings its own model, policies and tools")
+    if not isinstance(agent, Agent) and not is_thunk(agent):
+        raise TypeError("RunAgent takes an Agent, its factory or `async def activation(ctx)`")
+    return Conversation(AgentSource(agent, setup), goal or join_events)
 
 
 def _admit(element: Any, job_id: str) -> Iterator[Any]:

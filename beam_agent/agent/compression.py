@@ -75,14 +75,7 @@ def restore(
     """
     rest = [message for message in kept if message not in preamble]
     if goal is not None and all(message is not goal for message in rest):
-        later = set(map(id, takewhile(lambda message: message is not goal, reversed(before))))
-        start = next(
-            (i for i, each in enumerate(rest) if id(each) in later), None if later else len(rest)
-        )
-        if goal in rest[:start]:  # A copy. The original is how the goal is known from now on.
-            rest[max(i for i, each in enumerate(rest[:start]) if each == goal)] = goal
-        else:
-            rest.insert(start or 0, goal)
+        _put_back(goal, rest, before)
     messages = [*preamble, *rest]
     if len(kept) <= limit < len(messages):
         layout = lay_out(messages, goal)
@@ -90,6 +83,19 @@ def restore(
         gone = {index for exchange in layout.foldable[:count] for index in exchange}
         return [message for index, message in enumerate(messages) if index not in gone]
     return messages
+
+
+def _put_back(goal: Message, kept: list[Message], before: Sequence[Message]) -> None:
+    """Put the goal in place of a copy of it, or else in front of what came after it."""
+    old = set(map(id, before))
+    later = set(map(id, takewhile(lambda message: message is not goal, reversed(before))))
+    end = next((i for i, each in enumerate(kept) if id(each) in later), None)
+    # An earlier goal may have had the same words, so a goal that was last has to be last again.
+    places = range(len(kept))[:end] if later else range(len(kept))[-1:]
+    if copies := [i for i in places if kept[i] == goal and id(kept[i]) not in old]:
+        kept[copies[-1]] = goal
+    else:
+        kept.insert((end or 0) if later else len(kept), goal)
 
 
 def _summarize(messages: Sequence[Message], chars: int) -> str:

@@ -89,7 +89,7 @@ async def _compress(state: RunState, layout: Layout, count: int, chars: int, lim
     old, new = set(map(id, before)), set(map(id, after))
     summary = "".join(message.content for message in after if id(message) not in old)
     gone = sum(id(message) not in new for message in before)
-    transcript.context, transcript.compressed = after, True
+    transcript.compress(after)
     scope.record(CompressionStep(scope.iterations, len(before), len(after), gone, summary))
     sizes = {"before_count": len(before), "after_count": len(after), "summary_chars": len(summary)}
     scope.point(events.CONTEXT_COMPRESSED, {**sizes, "compressed_messages": gone})

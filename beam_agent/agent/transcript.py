@@ -14,11 +14,11 @@ class Transcript:
     `goal` is the message that compression has to keep. `earlier` counts those that came before.
     """
 
-    goal: Message | None = None
-    compressed = False
-
     def __init__(self, preamble: Sequence[Message], history: list[Message], earlier: int) -> None:
         self.preamble, self.history, self._earlier = preamble, history, earlier
+        self.goal: Message | None = None
+        self.compressed = False
+        self._unfolded: list[Message] | None = None
         self.new_messages: list[Message] = []
         self.context = [*preamble, *history]
         self._call_ids = {call.id for message in history for call in message.tool_calls}
@@ -32,7 +32,12 @@ class Transcript:
             message = with_usable_ids(message, len(self), self._call_ids)
         self.new_messages.append(message)
         self.context.append(message)
+        self._unfolded = None
         return message
+
+    def compress(self, context: list[Message]) -> None:
+        self._unfolded = self._unfolded or self.context
+        self.context, self.compressed = context, True
 
     def conversation(self) -> list[Message]:
         return self.context[len(self.preamble) :]
@@ -42,6 +47,7 @@ class Transcript:
 
     def withdraw_input(self) -> None:
         """Take out what has come since the model's last reply, which a check has refused."""
+        self.context = self._unfolded or self.context  # A summary made since may quote it.
         while self.new_messages and self.new_messages[-1].role == "user":
             self.new_messages.pop()
             self.context.pop()

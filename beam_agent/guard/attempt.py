@@ -7,7 +7,7 @@ replies or raises, or the run is cancelled or times out around it.
 import asyncio
 from concurrent.futures import Future
 from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from time import monotonic_ns
 
 from .. import events
@@ -38,24 +38,25 @@ _UNKNOWN = Usage()
 _sending: "ContextVar[Attempt | None]" = ContextVar("beam_agent.attempt", default=None)
 
 
+@dataclass(slots=True, eq=False)
 class Attempt:
-    """After `send` or `replay`, it has the reply's `message`, and its `step` is in the trace."""
+    """After `send` or `replay`, its `step` is in the trace."""
 
-    step: ModelStep
-    message: Message | None = None
+    _scope: Scope
+    _route: Route
+    _request: Request
+    labels: Fields
+    _estimator: Estimator
+    step: ModelStep = field(init=False)
+    _span: Span = field(init=False)
+    _message: Message | None = None
     _breach: Breach | None = None
     _cap: int | None = None
     _usage: Usage | None = _UNKNOWN
     _progress: Progress | None = None
     _claims: dict[Account, Claim] | None = None
     _storing: tuple["Future[None]", ...] = ()
-    _streamed_tokens = 0
-
-    def __init__(
-        self, scope: Scope, route: Route, request: Request, labels: Fields, estimator: Estimator
-    ) -> None:
-        self._scope, self._route, self._request = scope, route, request
-        self.labels, self._estimator = labels, estimator
+    _streamed_tokens: int = 0
 
     async def reserve(self) -> None:
         """Hold room under every limit and budget, or end the run. Follow it with `release`."""
@@ -82,7 +83,7 @@ class Attempt:
                 cap = self._cap = claim.verdict.room
                 self._breach = claim.verdict.breach
 
-    async def send(self) -> Reply:
+    async def send(self) -> Message:
         """Return the model's reply. Raise its `ModelError`, or `Failure` for anything worse."""
         given, route = self._request, self._route
         self._progress = Progress()
@@ -105,8 +106,7 @@ class Attempt:
         finally:
             if sending:
                 _sending.set(None)
-        self._take(reply)
-        return reply
+        return self._take(reply)
 
     def replay(self, reply: Reply) -> None:
         """Count a reply that cost nothing towards the run's own limits, and no budget."""
@@ -172,10 +172,10 @@ class Attempt:
             self._streamed_tokens += delta_tokens(text)
             self._request.on_delta(text)
 
-    def _take(self, reply: Reply) -> None:
+    def _take(self, reply: Reply) -> Message:
         self._span.check_live()
         try:
-            self.message = replies.to_message(reply)
+            self._message = replies.to_message(reply)
         except (TypeError, ValueError) as error:
             usage = getattr(reply, "usage", None)
             self._fail("unexpected_result", usage if isinstance(usage, Usage) else _UNKNOWN, None)
@@ -187,6 +187,7 @@ class Attempt:
         step.error_type = "truncated" if step.finish_reason in replies.CUT_OFF else None
         self._usage = reply.usage or _UNKNOWN
         self._span.stop(reports.model_stop, step)
+        return self._message
 
     def _fail(self, error_type: str, usage: Usage | None, error: str | None) -> None:
         self._span.check_live()
@@ -209,7 +210,7 @@ class Attempt:
                 self._estimator.correct(request.messages, request.tools, usage.input_tokens)
         self.release()
         scope.trace.append(step)
-        if self.message is not None:
+        if self._message is not None:
             return None  # The turn announces the step, once the hooks have had their say.
         if scope.listener:
             scope.listener.on_step(step)
@@ -230,7 +231,7 @@ class Attempt:
         if given is None:
             given = self._estimator.estimate(self._request.messages, self._request.tools)
         if made is None:
-            whole = message_tokens(self.message) if self.message else 0
+            whole = message_tokens(self._message) if self._message else 0
             made = max(whole, self._streamed_tokens, progress.output_tokens if progress else 0)
         likely = replace(usage, input_tokens=given, output_tokens=made)
         cost = prices.cost(likely) if prices and usage.cost_nano_usd is None else None

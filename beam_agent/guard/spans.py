@@ -50,12 +50,6 @@ class Span:
     `before_end` is called just before the terminal event, and may return measurements for it.
     """
 
-    state: State = "open"
-    _id = ""
-    _context: Context | None = None
-    _task: asyncio.Task[None] | None = None
-    _waiter: asyncio.Future[Any] | None = None
-
     def __init__(
         self,
         events: SpanEvents,
@@ -64,10 +58,15 @@ class Span:
         labels: Fields,
         before_end: Callable[[], Fields | None] | None = None,
     ) -> None:
+        self.state: State = "open"
         self.due: float = math.inf if parent is None else parent.due
         self.ledger, self.before_end = ledger, before_end
         self._events, self._labels, self._parent = events, labels, parent
         self._children: dict[Span, None] = {}
+        self._id = ""
+        self._context: Context | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._waiter: asyncio.Future[Any] | None = None
         with ledger.lock:
             if parent is not None:
                 parent._children[self] = None  # Before the check, so that `abandon` can't miss it.

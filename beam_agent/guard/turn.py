@@ -61,42 +61,40 @@ async def start_routes(scope: Scope, routes: Sequence[Route]) -> list[Route]:
     return routes
 
 
+@dataclass(slots=True, eq=False)
 class Turn:
     """`ask` returns the reply as the hooks leave it. Pass it to `conclude` once it is kept."""
 
-    _attempts = _failures = _fallen_back = 0
+    _scope: Scope
+    _routes: Sequence[Route]
+    _estimator: Estimator
+    _hooks: Sequence[Hook] = ()
+    _deps: Any = None
+    _shrink: Shrink | None = None
+    _iteration: int = 0
+    _attempts: int = 0
+    _first_route: int = 0
+    _failed_model: str = ""
     _last: Attempt | None = None
+    _finish_reason: str | None = None
     _stopped: Failure | None = None
     _smaller: Sequence[Message] | None = None
 
-    def __init__(
-        self,
-        scope: Scope,
-        routes: Sequence[Route],
-        estimator: Estimator,
-        hooks: Sequence[Hook] = (),
-        deps: Any = None,
-        shrink: Shrink | None = None,
-    ) -> None:
-        scope.iterations += 1
-        self._scope, self._routes, self._estimator = scope, routes, estimator
-        self._hooks = (*hooks, *scope.host.model_hooks) if scope.host else hooks
-        self._iteration, self._deps, self._shrink = scope.iterations, deps, shrink
-
     async def ask(self, messages: Sequence[Message], tools: Sequence[ToolSpec]) -> Message:
-        listener = self._scope.listener
+        scope, listener = self._scope, self._scope.listener
+        self._iteration = scope.iterations = scope.iterations + 1
+        if scope.host:
+            self._hooks = (*self._hooks, *scope.host.model_hooks)
         while True:
             request = Request(list(messages), tools, listener.on_delta if listener else None)
             try:
                 if self._hooks:
                     return await self._through_hooks(request)
-                await self._ask_routes(request)
-                assert self._last and self._last.message
-                return self._last.message
+                return await self._ask_routes(request)
             except ModelError as error:
                 if self._smaller is None:
                     tries = f" after {self._attempts} attempts" if self._attempts > 1 else ""
-                    reason = f"{self._routes[self._fallen_back].name} failed{tries}: {error}"
+                    reason = f"{self._failed_model or self._routes[0].name} failed{tries}: {error}"
                     raise Failure(ErrorType.EXECUTION_FAILED, one_line(reason)) from None
             # From the top, so that the hooks see the smaller context too.
             messages, self._smaller = self._smaller, None
@@ -107,9 +105,10 @@ class Turn:
         assert attempt is not None
         attempt.step.message = message
         self._announce()
-        if not (cause := replies.CUT_OFF.get(attempt.step.finish_reason or "")):
+        reason = self._finish_reason or attempt.step.finish_reason
+        if not (cause := replies.CUT_OFF.get(reason or "")):
             return attempt.step
-        if attempt.step.finish_reason == "length" and (breach := attempt.cut_by()):
+        if reason == "length" and (breach := attempt.cut_by()):
             raise self._scope.reject(breach, "after_step")
         raise Failure(ErrorType.EXECUTION_FAILED, f"the reply was cut off by {cause}")
 
@@ -130,23 +129,23 @@ class Turn:
             raised = blame(error, ErrorType.RUNNER_CRASHED, "a model hook raised")
             raise (isinstance(raised, Failure) and self._stopped) or raised from None
         self._smaller = None
+        if reply.finish_reason:  # A hook may have chosen another reply than the last attempt's.
+            self._finish_reason = replies.finish_reason(reply)
         return replies.to_message(reply)
 
     async def _proceed(self, request: Request) -> Reply:
         if self._stopped:
             raise self._stopped
         self._announce()
-        self._failures = self._fallen_back = 0
         try:
-            reply = await self._ask_routes(request)
+            message = await self._ask_routes(request)
         except Failure as failure:
             if failure.error_type in events.GUARDRAIL_ERRORS:
                 self._stopped = failure
             raise
-        assert self._last and self._last.message
-        step, message = self._last.step, self._last.message
-        calls, data, first = message.tool_calls, message.provider_data, reply.time_to_first_token
-        return Reply(message.content, calls, step.usage, step.finish_reason, data, first)
+        assert self._last is not None
+        step, calls, data = self._last.step, message.tool_calls, message.provider_data
+        return Reply(message.content, calls, step.usage, step.finish_reason, data)
 
     def _review(self, request: Request, hook: Hook, reply: Any, proceeded: bool) -> Any:
         self._scope.span.check_live()
@@ -179,46 +178,45 @@ class Turn:
         }
         return Attempt(self._scope, route, request, labels, self._estimator)
 
-    async def _ask_routes(self, request: Request) -> Reply:
-        scope = self._scope
+    async def _ask_routes(self, request: Request) -> Message:
+        """Make attempts until one succeeds. A hook may have several of these under way."""
+        scope, index, failures = self._scope, self._first_route, 0
         while True:
-            route = self._routes[self._fallen_back]
+            route = self._routes[index]
             attempt = self._attempt(route, request)
             try:
                 if route.breaker or route.rate_limits or scope.ledger.allowances:
-                    reply = await self._send_when_allowed(route, attempt)
+                    message = await self._send_when_allowed(route, attempt)
                 else:
-                    reply = await attempt.send()
+                    message = await attempt.send()
             except ModelError as error:
-                if not await self._recover(route, error, attempt.labels):
+                self._failed_model, failures = route.name, failures + 1
+                labels = {**attempt.labels, "error_type": error.kind}
+                if error.kind == "context_overflow" and await self._shrunk(labels):
+                    self._first_route = index
+                    raise
+                delay = route.retry.delay(error, failures)
+                if delay is not None and delay < scope.time_left_s():
+                    await self._wait("retry", delay, labels)
+                elif (index := index + 1) < len(self._routes):
+                    scope.point(events.FELL_BACK, {}, fallback=self._routes[index].name, **labels)
+                    failures = 0
+                else:
                     raise
                 scope.check_time("before_step")
             else:
+                self._announce()
                 self._last = attempt
-                return reply
+                return message
 
-    async def _recover(self, route: Route, error: ModelError, labels: Fields) -> bool:
-        """Get ready for another attempt with the same request, or return False."""
-        labels = {**labels, "error_type": error.kind}
-        if error.kind == "context_overflow" and self._shrink:
-            self._smaller = await self._shrink()
-            if self._smaller is not None:
-                self._scope.point(events.RETRIED, {"delay": 0}, **labels)
-                self._scope.check_time("before_step")
-                return False
-        self._failures += 1
-        delay = route.retry.delay(error, self._failures)
-        if delay is not None and delay < self._scope.time_left_s():
-            await self._wait("retry", delay, labels)
-        elif self._fallen_back + 1 < len(self._routes):
-            self._failures, self._fallen_back = 0, self._fallen_back + 1
-            fallback = self._routes[self._fallen_back].name
-            self._scope.point(events.FELL_BACK, {}, fallback=fallback, **labels)
-        else:
-            return False
-        return True
+    async def _shrunk(self, labels: Fields) -> bool:
+        self._smaller = await self._shrink() if self._shrink else None
+        if self._smaller is not None:
+            self._scope.point(events.RETRIED, {"delay": 0}, **labels)
+            self._scope.check_time("before_step")
+        return self._smaller is not None
 
-    async def _send_when_allowed(self, route: Route, attempt: Attempt) -> Reply:
+    async def _send_when_allowed(self, route: Route, attempt: Attempt) -> Message:
         def note(change: str | None) -> bool:
             if change:
                 self._scope.span.point(events.CIRCUIT_CHANGED, {}, {**labels, "state": change})
@@ -244,7 +242,7 @@ class Turn:
             if breaker and not probe:  # It may have opened meanwhile.
                 probe = note(breaker.admit())
             try:
-                reply = await attempt.send()
+                message = await attempt.send()
             except ModelError as error:
                 note(breaker.record(not error.transient, probe) if breaker else None)
                 raise
@@ -252,7 +250,7 @@ class Turn:
         finally:
             attempt.release()
         await attempt.stored()
-        return reply
+        return message
 
     async def _wait(
         self, reason: Literal["retry", "rate_limit"], seconds: float, labels: Fields

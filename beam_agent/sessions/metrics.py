@@ -34,6 +34,8 @@ class SessionMetrics:
     time_to_first_token: float | None = None
     cost_nano_usd: int | None = None
     complete: bool = True
+    estimated_tokens: int = 0
+    estimated_cost_nano_usd: int = 0
 
     def __post_init__(self) -> None:
         self.total_tokens = self.total_tokens or self.input_tokens + self.output_tokens
@@ -86,6 +88,6 @@ def _take_dict(details: dict[str, Any], name: str) -> dict[str, Any]:
     return (details.pop(name, None) or {}) if isinstance(details.get(name), dict | None) else {}
 
 
-_COUNTS = [each.name for each in fields(SessionMetrics) if each.name.endswith("_tokens")]
+_COUNTS = [each.name for each in fields(SessionMetrics) if each.type is int]
 _DETAILS = ("prompt_tokens_details", "completion_tokens_details", "additional_metrics")
 _SOURCES = {"prompt_tokens": "input_tokens", "completion_tokens": "output_tokens"}

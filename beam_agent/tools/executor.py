@@ -128,8 +128,11 @@ class Executor:
         try:
             return self._render(await chain(self._hooks, proceed, context, _review)(asked))
         except ToolError as error:
-            if not reached_the_gate:
-                self._open_span(self._tools[asked.name]).stop(reports.tool_stop, _error_type(error))
+            if reached_the_gate:
+                raise
+            self._open_span(self._tools[asked.name]).stop(reports.tool_stop, _error_type(error))
+            if answer and not answer.approves:  # Or the model might ask for the effect again.
+                raise CallError("the call was already made, but its result is withheld.") from error
             raise
         finally:
             over = True

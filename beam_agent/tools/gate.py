@@ -85,8 +85,8 @@ def _as_approved(tool: Tool, call: ToolCall, approved: PendingCall) -> dict[str,
     given = approved.arguments if approved.given is None else approved.given
     if (call.name, call.arguments) != (approved.name, given):
         return None
-    # What was shown comes second, for a default such as a fresh id that validation made up.
-    for text in (given, approved.arguments):
+    # Validation may have made up a default, such as a fresh id, which has to be the one shown.
+    for text in (given, _with_defaults(given, approved.arguments), approved.arguments):
         with suppress(ValueError):
             arguments = tool.signature.parse(text)
             if approved.given is None or _shown(tool, arguments, text) == approved.arguments:
@@ -94,17 +94,22 @@ def _as_approved(tool: Tool, call: ToolCall, approved: PendingCall) -> dict[str,
     return None
 
 
+def _with_defaults(given: str, shown: str) -> str:
+    return _json.dumps(_json.loads(shown) | _json.loads(given)).decode()
+
+
 def _shown(tool: Tool, arguments: dict[str, Any], given: Any) -> str:
     """Return the validated arguments as JSON, or the given ones where those would mislead."""
+    signature, values = tool.signature, _json.loads(given)
+    shown = signature.show(arguments, values)
     with suppress(ValueError):
-        shown = tool.signature.show(arguments)
         # Whoever carries out a side effect validates it again, which mustn't change it again.
-        if not tool.side_effect or tool.signature.show(tool.signature.parse(shown)) == shown:
+        if not tool.side_effect or signature.show(signature.parse(shown), values) == shown:
             return shown
-    return _json.dumps(_json.loads(given)).decode()  # Without a repeated key's earlier values.
+    return _json.dumps(values).decode()  # Without a repeated key's earlier values.
 
 
 def _sealed_id(call: PendingCall) -> str:
     """Half of an id tells the wait from others, and half covers all that was asked."""
     asked = call.name, call.arguments, call.given, call.waits_for, call.idempotency_key
-    return call.id[:16] + digest(call.id[:16], call.call_id, *asked)[:16]
+    return call.id[:16] + digest(call.id[:16], *asked)[:16]

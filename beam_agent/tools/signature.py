@@ -4,7 +4,9 @@ import dataclasses
 import functools
 import inspect
 import typing
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Annotated, Any, NotRequired
 
@@ -64,9 +66,14 @@ class Signature:
         self.explain = explain
 
     @staticmethod
-    def show(arguments: dict[str, Any]) -> str:
-        """Return validated arguments as JSON, or raise `ValueError` if they have no such form."""
-        return _json.dumps(_plain(arguments)).decode()
+    def show(arguments: dict[str, Any], given: dict[str, Any]) -> str:
+        """Return validated arguments as JSON. One that has no such form is shown as `given`."""
+        shown = {}
+        for name, value in arguments.items():
+            with suppress(ValueError):
+                _json.dumps(plain := _plain(value))
+                shown[name] = plain
+        return _json.dumps(shown if len(shown) == len(arguments) else given | shown).decode()
 
     def _fields(
         self, tool: str, inner: Any, parameters: list[inspect.Parameter], notes: dict[str, Any]
@@ -89,8 +96,11 @@ def _plain(value: Any) -> Any:
     if isinstance(value, RootModel):
         return _plain(value.root)
     if isinstance(value, BaseModel):
-        aliases = {name: each.alias for name, each in type(value).model_fields.items()}
-        value = {aliases.get(name) or name: each for name, each in value}
+        parts = dict(value.model_extra or {})  # First, so that an extra can't hide a field.
+        for name, each in type(value).model_fields.items():
+            alias = each.validation_alias
+            parts[alias if isinstance(alias, str) else name] = vars(value)[name]
+        value = parts
     elif dataclasses.is_dataclass(value):
         value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
     elif isinstance(value, Secret | SecretStr | SecretBytes):
@@ -101,7 +111,7 @@ def _plain(value: Any) -> Any:
         return sorted(map(_plain, value), key=repr)
     if isinstance(value, Iterator):
         raise ValueError("showing an iterator would use it up")
-    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
+    return list(map(_plain, value)) if isinstance(value, list | tuple | deque) else value
 
 
 def explain(error: ValueError) -> str:

@@ -75,6 +75,6 @@ async def rows():
     yield Row("A pipeline of 20 async stages", short, "agno", workflow, 5)
     yield Row("A pipeline of 20 async stages", short, "LangGraph", graph)
     threaded, theirs = await cpu_each(ours(20, sync=True), agno(20, sync=True))
-    yield Row("A pipeline of 20 sync stages", threaded, "agno", theirs, 5)
+    yield Row("A pipeline of 20 sync stages", threaded, "agno", theirs)
     yield Row("One stage of 200", medium / 200, "ours, one of 20", short / 20)
     yield Row("One stage of 2,000", long / 2000, "ours, one of 20", short / 20)

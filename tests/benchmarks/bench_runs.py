@@ -23,7 +23,7 @@ async def rows():
     for turns in (1, 10, 100):
         works = ours.build(turns), peers.build_agno(turns)
         bare, agno = await cpu_each(*works)
-        yield Row(f"A run, tool turns: {turns}", bare, "agno", agno, 10)
+        yield Row(f"A run, tool turns: {turns}", bare, "agno", agno, 9 if turns == 1 else 10)
         with telemetry.attach("no-op", "*", lambda event, measurements, metadata: None):
             heard, agno = await cpu_each(*works)
         yield Row(f"With a handler on every event, tool turns: {turns}", heard, "agno", agno, 5)

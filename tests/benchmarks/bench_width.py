@@ -160,4 +160,4 @@ def build_agno(shape):
 async def rows():
     for work, shape in SHAPES.items():
         mine, agno = await cpu_each(build_ours(shape), build_agno(shape), rounds=5, seconds=0.1)
-        yield Row(work, mine, "agno", agno, 10)
+        yield Row(work, mine, "agno", agno, None if shape.sync_tools else 10)

@@ -350,11 +350,11 @@ class Consent(RuleBasedStateMachine):
     def resume_a_run_whose_json_was_damaged(self, which, field):
         if not (wait := self.pick(which, [each for each in self.waits if each.run])):
             return
-        saved, other = json.loads(wait.run.to_json()), '{"amount":2}'
+        saved, other = json.loads(wait.run.to_json()), '{"amount":99}'
         first = saved["pending"][0]
         first |= {
             "name": {"name": "convert" if first["name"] == "pay" else "pay"},
-            "arguments": {"arguments": '{"amount":99}'},
+            "arguments": {"arguments": other},
             "given": {"given": other},
             "waits_for": {"waits_for": {"result": "approval"}.get(first["waits_for"], "result")},
             "all": {"arguments": other, "given": other},

@@ -35,8 +35,9 @@ def measure(
     """`iterations` and `trace` are those of the outermost run."""
     paid = [step for _, _, step in steps if isinstance(step, ModelStep) and not step.replayed]
     calls = {"llm_calls": len(paid), "tool_calls": sum(isinstance(s, ToolStep) for *_, s in steps)}
-    tokens = _tokens(total(step.usage for step in paid if step.usage))
-    tally = Tally()
+    usage = total(step.usage for step in paid if step.usage)
+    tokens, tally = _tokens(usage), Tally()
+    tally.count("estimated_tokens", usage.estimated_tokens or 0)
     tally.sample("activation_ms", duration_ns / MS)
     if committed:
         for name, amount in {"activations": 1, **calls}.items():

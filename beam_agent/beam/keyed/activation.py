@@ -122,19 +122,21 @@ class Activation:
         values = json.loads(arguments)
         call = _canonical(kind, name, values)
         nth = self._repeats[call] + 1
-        if gated:
-            asker = digest(self._place, self.work.turn - 1)
-            asked = digest(asker, _canonical("approval", name, values), nth)
-            answer = next((each for each in self.work.answers if each.intent_id == asked), None)
-            if not (isinstance(answer, Approval) and answer.approved):
-                raise PermissionError(
-                    f"the tool {name!r} needs approval: call request_approval with the same "
-                    "arguments, suspend, and act on the yes when the activation resumes"
-                )
+        if gated and nth > self._yeses(_canonical("approval", name, values)):
+            raise PermissionError(
+                f"the tool {name!r} needs approval: call request_approval with the same "
+                "arguments, suspend, and act on the yes when the activation resumes"
+            )
         self._repeats[call] = nth
         id = digest(self.id, call, nth)
         self._intents[id] = ToolIntent(id, self.key, name, values, 0, kind)
         return id
+
+    def _yeses(self, request: str) -> int:
+        """Count the approvals for a request, by the ids that the activation before gave it."""
+        asker, answers = digest(self._place, self.work.turn - 1), self.work.answers
+        ids = {digest(asker, request, nth + 1) for nth in range(len(answers))}
+        return sum(isinstance(a, Approval) and a.approved and a.intent_id in ids for a in answers)
 
     async def run(self, behaviour: Behaviour) -> Ending:
         """Return an ending whatever the behaviour does. Only the caller's cancellation raises."""

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import math
+from collections import deque
 from dataclasses import replace
 from datetime import date
 from decimal import Decimal
@@ -189,6 +190,7 @@ class TestArguments:
             (set[str], ["a", "b"], {"a", "b"}),
             (dict[int, str], {"1": "é"}, {1: "é"}),
             (SecretStr, "hush", SecretStr("hush")),
+            (deque[SecretStr], ["hush"], deque([SecretStr("hush")])),
             (bytes, "rm -r", b"rm -r"),
             (Any, [None, {"a": 1.5}], [None, {"a": 1.5}]),
         ],
@@ -489,6 +491,10 @@ class TestActivations:
     def test_a_yes_is_for_one_act_of_that_name_and_those_arguments(self, verdict, acts, asking):
         self.answer(key := asking([("ship", 3)], acts), verdict)
         self.assert_refused(key)
+
+    def test_a_yes_counts_though_an_equal_request_before_it_got_a_no(self, asking):
+        self.answer(key := asking([("ship", 3)] * 2, [("ship", 3)]), False, True)
+        assert (len(self.acts(key)), key.errors) == (1, [])
 
     @pytest.mark.parametrize("verdicts", [(True, True), (True, False)])
     def test_equal_requests_allow_as_many_acts_as_they_got_yeses(self, verdicts, asking):

@@ -516,6 +516,16 @@ class TestToolHooks:
         assert_valid_transcript(run.messages)
         assert_spans_pair(seen)
 
+    async def test_an_effect_that_has_happened_is_not_reported_as_refused(self):
+        async def authorize(call, proceed, context):
+            return await proceed(call) if context.deps else Rejected()
+
+        send = tool(lambda: None, name="send", side_effect=True)
+        agent = Agent(ScriptedModel([call("send"), "done"]), tools=[send], tool_hooks=[authorize])
+        run = await agent.run("go", deps=True)
+        told = last_result(await agent.resume(run, answer(run, MARKER), deps=False))
+        assert ("already made" in told, MARKER in told) == (True, False)
+
     async def test_an_outside_result_passes_through_them(self):
         async def redact(call, proceed):
             return (await proceed(call)).replace(MARKER, "***")

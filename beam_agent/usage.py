@@ -84,17 +84,18 @@ def total(usages: Iterable[Usage]) -> Usage:
     parts = [usage for usage in usages if usage.input_tokens or usage != NOTHING]
     if len(parts) < 2:
         return parts[0] if parts else NOTHING
-    unknown = (None,) * len(parts)
-    columns = list(zip(*map(_counts, parts), strict=True))
-    sums: list[Any] = [None if each == unknown else sum(filter(None, each)) for each in columns]
-    inputs, outputs, costs = columns[0], columns[1], columns[7]
-    partial = None in inputs or None in outputs or (None in costs and costs != unknown)
-    details = None
-    for usage in parts:
-        partial = partial or usage.partial
+    first = parts[0]
+    sums, details = list(_counts(first)), first.details
+    partial, unpriced = not first.complete, first.cost_nano_usd is None
+    for usage in parts[1:]:
+        partial = partial or not usage.complete or (usage.cost_nano_usd is None) != unpriced
+        for index, count in enumerate(_counts(usage)):
+            if count is not None:
+                sums[index] = count + (sums[index] or 0)
         if usage.details:
             details = add_details(details, usage.details)
-    return Usage(*sums[:8], details, partial, *sums[8:])  # type: ignore[call-arg]
+    sums[-2:-2] = details, partial  # Among the fields, these come before the two estimates.
+    return Usage(*sums)
 
 
 def add_known(left: _N | None, right: _N | None) -> _N | None:

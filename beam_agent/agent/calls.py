@@ -36,7 +36,7 @@ def take_results(state: RunState) -> None:
 
     A tool's result waits for the tool hooks, if there are any, since they may have to redact it.
     """
-    executor = _executor(state)
+    executor = executor_for(state)
     for call in state.calls:
         answer = state.answers[call.id]
         if isinstance(answer.value, CallError) or not (answer.approves or state.agent._tool_hooks):
@@ -44,9 +44,9 @@ def take_results(state: RunState) -> None:
             executor.settle(call, value if isinstance(value, ToolError) else render(value))
 
 
-async def run_calls(state: RunState) -> None:
+async def run_calls(state: RunState, executor: Executor) -> None:
     """Answer the open calls, but for those that have to wait for someone."""
-    executor, ready = _executor(state), state.calls
+    ready = state.calls
     if state.steps:
         ready = [call for call in ready if call.id not in state.steps]
     pending: dict[str, PendingCall] = {}
@@ -83,7 +83,7 @@ def close_calls(state: RunState, ending: str | None = None) -> None:
     state.calls = waiting
 
 
-def _executor(state: RunState) -> Executor:
+def executor_for(state: RunState) -> Executor:
     key_of, hooks = partial(_idempotency_key, state), state.agent._tool_hooks
     return Executor(state.scope, state.tools, key_of, state.options.deps, hooks, state.steps)
 

@@ -17,10 +17,9 @@ class Execution:
     `scope` is None until it has begun.
     """
 
-    scope: Scope | None = None
-
     def __init__(self, state: RunState) -> None:
         self._state = state
+        self.scope: Scope | None = None
 
     async def run(self, listener: Listener | None = None) -> Run:
         """Return a classified `Run`, whatever happens. Only cancellation and Ctrl-C raise."""

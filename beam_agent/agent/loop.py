@@ -6,7 +6,7 @@ from ..guard.failures import Failure
 from ..guard.turn import Refusal, Turn, start_routes
 from ..messages import Message
 from ..tools.tool import Toolbox
-from .calls import admit_calls, run_calls, take_results
+from .calls import admit_calls, executor_for, run_calls, take_results
 from .context import fit_context, halve_context
 from .state import RunState
 from .verification import verify
@@ -14,9 +14,10 @@ from .verification import verify
 
 async def loop(state: RunState) -> None:
     await _start_up(state)
+    executor = executor_for(state)
     while True:
         if state.calls:
-            await run_calls(state)
+            await run_calls(state, executor)
             if state.pending:
                 return None
         state.check_limits("before_step")

@@ -24,27 +24,23 @@ class RunState:
     """
 
     scope: Scope
-    calls: Sequence[ToolCall] = ()
-    answers: Mapping[str, Answer] = {}
-    pending: tuple[PendingCall, ...] = ()
-    repeats: Counter[str] | None = None
-    most_repeats = 0
-    answer: str | None = None
-    output: Any = None
-    verification: VerificationStep | None = None
 
     def __init__(
         self, agent: Settings, options: RunOptions, transcript: Transcript, prior: Checkpoint
     ) -> None:
         self.agent, self.options, self.transcript, self.prior = agent, options, transcript, prior
         self.limits = options.guardrails or agent.guardrails
-        self.routes, self.tools = agent._routes, agent._tools
+        self.routes, self.tools, self.estimator = agent._routes, agent._tools, Estimator()
         self.key = prior.key or options.idempotency_key or ""
-        self.output_retries = prior.output_retries
-        self.estimator = Estimator()
+        self.calls: Sequence[ToolCall] = ()
         self.steps: dict[str, ToolStep] = {}
-        if self.limits.max_repeats is not None:
-            self.repeats = Counter(dict(prior.repeats))
+        self.answers: Mapping[str, Answer] = {}
+        self.pending: tuple[PendingCall, ...] = ()
+        self.repeats = None if self.limits.max_repeats is None else Counter(dict(prior.repeats))
+        self.most_repeats, self.output_retries = 0, prior.output_retries
+        self.answer: str | None = None
+        self.output: Any = None
+        self.verification: VerificationStep | None = None
 
     def check_limits(self, phase: str) -> None:
         """Raise unless the limits leave room for another model turn."""

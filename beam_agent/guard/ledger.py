@@ -21,11 +21,6 @@ class Ledger:
     A ledger that is `part` of its parent, as a stage is of a pipeline, has no id of its own.
     """
 
-    limits: tuple[Allowance, ...] = ()
-    budgets: tuple[Allowance, ...] = ()
-    _replayed: tuple[Usage, ...] = ()
-    _ids: dict[str, Any] | None = None
-
     def __init__(
         self,
         parent: "Ledger | None",
@@ -39,13 +34,14 @@ class Ledger:
     ) -> None:
         self.parent = parent
         self.lock = RLock()
-        self.deadline = deadline
         self._agent, self._part = agent, part
         self._usages: list[Usage] = []
+        self._replayed: tuple[Usage, ...] = ()
         self._runs_inside: set[Ledger] = set()
-        if parent is not None:
-            self.deadline = min(deadline, parent.deadline)
-            self.limits, self.budgets = parent.limits, parent.budgets
+        self._ids: dict[str, Any] | None = None
+        self.deadline: float = min(deadline, parent.deadline) if parent else deadline
+        self.limits: tuple[Allowance, ...] = parent.limits if parent else ()
+        self.budgets: tuple[Allowance, ...] = parent.budgets if parent else ()
         if max_tokens is not None or max_cost_usd is not None:
             own = Allowance(Account(spent=spent), limit_of(max_tokens, max_cost_usd))
             self.limits = (own, *self.limits)

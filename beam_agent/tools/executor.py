@@ -155,9 +155,9 @@ class Executor:
             if isinstance(admitted, Exception):
                 raise admitted
             assert tool is not None
-            arguments = dict(admitted)
+            arguments = admitted
             if name := tool.signature.context_parameter:
-                arguments[name] = self._context(tool, asked)
+                arguments = {**admitted, name: self._context(tool, asked)}
             if tool.timeout_s is None:
                 outer = current.get()
                 current.set(span)

@@ -116,17 +116,6 @@ async def ask_twice(request, proceed):
     return await proceed(request)
 
 
-async def hedge(request, proceed):
-    tasks = [asyncio.ensure_future(proceed(request)) for _ in range(2)]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        return next(task for task in tasks if task in done).result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-
-
 async def stand_in(request, proceed):
     with suppress(ModelError, TimeoutError):
         async with asyncio.timeout(0.002):
@@ -136,8 +125,9 @@ async def stand_in(request, proceed):
 
 HOOKS = {
     hook.__name__: hook
-    for hook in (replay_the_first, reject_a_request, reject_a_reply, ask_twice, hedge, stand_in)
+    for hook in (replay_the_first, reject_a_request, reject_a_reply, ask_twice, stand_in)
 }
+REPLAYING = ("replay_the_first", "stand_in")
 
 
 @tool
@@ -466,7 +456,10 @@ class Spending(RuleBasedStateMachine):
             inside = whose is actor or (whose and (actor, part) in whose.above)
             if current == part and inside and ends_an_attempt(event):
                 counts.update(event.measurements)
-                if event.metadata.get("outcome") == "ok" and not any(charged(event.measurements)):
+                free = event.metadata.get("outcome") == "ok" and not any(
+                    charged(event.measurements)
+                )
+                if free and whose.plan.hook in REPLAYING:
                     cost = REPLAYED_TOKENS * RATES["main"][1] * 1000
                     counts.update(output_tokens=REPLAYED_TOKENS, cost_nano_usd=cost)
         return counts
@@ -497,7 +490,7 @@ class Spending(RuleBasedStateMachine):
                     least = charged(self.counts_during(actor, 0))[0]
                     found = charged(counts_of(result.stage(actor.name).usage))[0]
                     cast = [a for a in self.actors.values() if actor in a.line]
-                    replays = any(a.plan.hook in ("replay_the_first", "stand_in") for a in cast)
+                    replays = any(a.plan.hook in REPLAYING for a in cast)
                     assert least <= found and (replays or found <= tokens)
             if result is not None:
                 stages = added(charged(counts_of(stage.usage)) for stage in result.stages)

@@ -6,7 +6,7 @@ import inspect
 import typing
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from itertools import repeat
 from types import SimpleNamespace
 from typing import Annotated, Any, NotRequired
 
@@ -67,13 +67,8 @@ class Signature:
 
     @staticmethod
     def show(arguments: dict[str, Any], given: dict[str, Any]) -> str:
-        """Return validated arguments as JSON. One that has no such form is shown as `given`."""
-        shown = {}
-        for name, value in arguments.items():
-            with suppress(ValueError):
-                _json.dumps(plain := _plain(value))
-                shown[name] = plain
-        return _json.dumps(shown if len(shown) == len(arguments) else given | shown).decode()
+        """Return validated arguments as JSON. A part that has no such form is shown as `given`."""
+        return _json.dumps(_plain(arguments, given)).decode()
 
     def _fields(
         self, tool: str, inner: Any, parameters: list[inspect.Parameter], notes: dict[str, Any]
@@ -91,10 +86,10 @@ class Signature:
         return fields
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, given: Any) -> Any:
     """Reach the values themselves. A model's own serializer may mask, alter or leave out some."""
     if isinstance(value, RootModel):
-        return _plain(value.root)
+        return _plain(value.root, given)
     if isinstance(value, BaseModel):
         parts = dict(value.model_extra or {})  # First, so that an extra can't hide a field.
         for name, each in type(value).model_fields.items():
@@ -106,12 +101,28 @@ def _plain(value: Any) -> Any:
     elif isinstance(value, Secret | SecretStr | SecretBytes):
         value = value.get_secret_value()
     if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
+        return _plain_fields(value, given)
     if isinstance(value, set | frozenset):  # Sorted, so that every process shows the same.
-        return sorted(map(_plain, value), key=repr)
+        return sorted((_plain(each, None) for each in value), key=repr)
+    if isinstance(value, list | tuple | deque):
+        aligned = isinstance(given, list) and len(given) == len(value)
+        return list(map(_plain, value, given if aligned else repeat(None)))
     if isinstance(value, Iterator):
         raise ValueError("showing an iterator would use it up")
-    return list(map(_plain, value)) if isinstance(value, list | tuple | deque) else value
+    _json.dumps(value)  # Raises if it has no JSON form.
+    return value
+
+
+def _plain_fields(values: dict[Any, Any], given: Any) -> dict[Any, Any]:
+    shown, fallback = {}, {}
+    for key, each in values.items():
+        try:
+            shown[key] = _plain(each, given.get(key) if isinstance(given, dict) else None)
+        except ValueError:
+            if not isinstance(given, dict):
+                raise
+            fallback = given  # All of it, since the part may have come under an alias.
+    return fallback | shown
 
 
 def explain(error: ValueError) -> str:

@@ -239,6 +239,19 @@ class TestArguments:
         await clerk.resume(run, yes(run))
         assert (shown(run), got) == ([{"account": 1, "amount": 20}], [])
 
+    async def test_a_field_with_no_json_form_does_not_hide_a_change_in_another(self):
+        got, rate = [], 2
+
+        class Transfer(BaseModel):
+            account: Annotated[int, AfterValidator(lambda number: object())]
+            amount: Annotated[int, AfterValidator(lambda amount: amount * rate)]
+
+        clerk = agent([taking(Transfer, got)], call("take", value={"account": 1, "amount": 10}))
+        run = await clerk.run("go")
+        rate = 100
+        await clerk.resume(run, yes(run))
+        assert (shown(run), got) == ([{"value": {"account": 1, "amount": 20}}], [])
+
     async def test_an_object_that_a_validator_looks_up_can_be_approved(self):
         class Account:
             def __init__(self, number):

@@ -1,6 +1,7 @@
 """A guarded LLM agent runner with safe telemetry, for services and Apache Beam."""
 
 from . import events, telemetry
+from ._runtime.drains import drain
 from .agent.agent import Agent
 from .agent.run import Run, RunError
 from .agent.streaming import Reset, TextDelta
@@ -40,6 +41,7 @@ __all__ = [
     "ToolContext",
     "ToolError",
     "Usage",
+    "drain",
     "events",
     "telemetry",
     "tool",

@@ -21,6 +21,7 @@ from weakref import WeakValueDictionary
 from sqlalchemy import Connection
 
 from .._runtime import chores
+from .._runtime.drains import on_drain
 from .._runtime.exits import at_exit
 from .._runtime.forks import after_fork
 from ..storage import Store, budgets
@@ -81,10 +82,12 @@ class StoredAccount(Account):
         if id := self._hold_ids.pop(claim, None):
             self._to_free.append(id)
 
+    def _owing(self) -> bool:
+        return bool(self._to_free) or self.spent != self._stored
+
     def _serve(self) -> None:
         """Start a round, if there is something new for it to do."""
-        owing = self._to_free or self.spent != self._stored
-        if self._busy or not (owing or self._queue):
+        if self._busy or not (self._owing() or self._queue):
             return
         chores.add(self._look_again)
         if self._must_wait or (not self._queue and monotonic() < self._retry_at):
@@ -146,8 +149,7 @@ class StoredAccount(Account):
                     self._to_free.append(id)
             while self._queue and (self._queue[0].verdict or self._queue[0].settled):
                 self._queue.popleft()
-            news = self._to_free or self.spent != self._stored
-            self._busy, self._must_wait = False, round.must_wait and not (news or error)
+            self._busy, self._must_wait = False, round.must_wait and not (self._owing() or error)
             self._serve()
         round.tried.set_result(None)
 
@@ -170,6 +172,7 @@ def _store_the_rest() -> None:
 
 
 at_exit(_store_the_rest)
+on_drain(lambda: not any(account._owing() for account in list(_accounts.values())))
 
 
 @after_fork

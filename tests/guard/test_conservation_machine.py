@@ -420,7 +420,7 @@ class Spending(RuleBasedStateMachine):
         for gate in self.gates:
             if not gate.done():
                 gate.set_result(None)
-        while running := [task for task in self.tasks if not task.done()]:
+        while running := asyncio.all_tasks() - {asyncio.current_task()}:
             _, stuck = await asyncio.wait(running, timeout=PATIENCE_S)
             assert not stuck, "a job still waits, with nothing in flight"
         for task in self.tasks:

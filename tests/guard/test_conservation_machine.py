@@ -392,6 +392,16 @@ class Spending(RuleBasedStateMachine):
             self.down = ExitStack()
             self.down.enter_context(self.outage())
 
+    @rule(ending=st.sampled_from(["answer", "dropped"]), words=st.integers(0, 60))
+    def lose_the_store_between_a_hold_and_its_charge(self, ending, words):
+        """The other rules seldom line up like this by themselves."""
+        if self.url and not self.down:
+            self.run(([(ending, words, "gate")], "stored", None, 100), ticks=0)
+            self.let_time_pass(20)
+            self.lose_or_regain_the_store()
+            self.let_the_provider_go_on(which=-1, ticks=0)
+            self.let_time_pass(80)
+
     @invariant()
     def a_budget_in_memory_has_just_the_attempts_that_have_ended(self):
         for name in ("tokens", "money"):

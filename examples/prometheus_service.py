@@ -18,7 +18,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from beam_agent import telemetry
+from beam_agent import drain, telemetry
 
 ASK_DURATION = metrics.distribution("service.ask.stop.duration", tags=["status"], unit="s")
 
@@ -32,6 +32,7 @@ async def observed(app: Starlette) -> AsyncIterator[None]:
         poller.attach(),
     ):
         yield
+        await drain()  # For saves, settlements and handlers' queues, before the process ends.
     meters.shutdown()
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from aiohttp import web
 from calculator import agent
 
-from beam_agent import telemetry
+from beam_agent import drain, telemetry
 
 outcomes: Counter[str] = Counter()
 
@@ -25,6 +25,7 @@ def count_outcome(event: str, measurements: dict[str, int], metadata: dict[str, 
 async def observed(app: web.Application) -> AsyncIterator[None]:
     with telemetry.attach("outcomes", "beam_agent.run.stop", count_outcome):
         yield
+        await drain()  # For saves, settlements and handlers' queues, before the process ends.
 
 
 async def ask(request: web.Request) -> web.Response:

@@ -1,32 +1,76 @@
-"""One structlog record for each event."""
+"""One log record for each event, written off the emitter's path."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from time import sleep
 from typing import Any
 
 import structlog
 
 from beam_agent import telemetry
+from beam_agent.telemetry.output import between_forks
+
+from .toolkit import FaultLog, Worker, check_count, split_logger
 
 _CLOCKS = ("system_time", "monotonic_time")
-_DURATIONS = frozenset({"duration", "delay", "model_time", "tool_time", "time_to_first_token"})
+_DURATIONS = ("duration", "delay", "model_time", "tool_time", "time_to_first_token")
+_TURN_SECONDS = 0.0002
 
 
 def attach(
-    logger: Any = None, events: str | Iterable[str] = "beam_agent.*"
+    logger: Any = None,
+    events: str | Iterable[str] = "beam_agent.*",
+    *,
+    buffer: int = 50_000,
+    in_place: bool = False,
 ) -> telemetry.Attachment:
     """Log the matching events, and other handlers' failures, under the event's name.
 
-    Without a `logger`, records follow the application's structlog configuration and bound context.
+    `logger` is a structlog or a standard logger. Without one, records follow the application's
+    structlog configuration. A thread writes them, unless `in_place`: at most `buffer` records wait
+    for it, and any more are dropped.
     """
     patterns = [events] if isinstance(events, str) else list(events)
-    log = structlog.get_logger("beam_agent") if logger is None else logger
+    patterns = [*map(telemetry.check_pattern, patterns), telemetry.HANDLER_FAILURE]
+    check_count("buffer", buffer, 1)
+    log, faults = split_logger(logger), FaultLog("The log handler")
+    writer = None if in_place else _Writer(buffer)
 
-    def write(event: str, measurements: dict[str, Any], metadata: dict[str, Any]) -> None:
-        getattr(log, level_of(event, metadata))(event, **flatten(measurements, metadata))
+    def handle(event: str, measurements: dict[str, Any], metadata: dict[str, Any]) -> None:
+        try:
+            write = log(level_of(event, metadata), event, flatten(measurements, metadata))
+            if write and writer:
+                writer.put(write)
+            elif write:
+                write()
+        except Exception as error:
+            faults.report(error)
 
     id = f"beam_agent.logs-{telemetry.unique_id()}"
-    return telemetry.attach_many(id, [*patterns, telemetry.HANDLER_FAILURE], write)
+    return telemetry.attach_many(id, patterns, handle, on_detach=writer.close if writer else None)
+
+
+class _Writer:
+    """Makes each write in a thread, in order."""
+
+    def __init__(self, buffer: int) -> None:
+        # A write that failed may have left its line behind, so another try could repeat it.
+        self._worker = Worker("logs", self._write, capacity=buffer, batch_size=1, retry_delays_s=())
+        self._crowded = buffer * 0.9
+        self._moving = False
+        self.close = self._worker.close
+
+    def put(self, write: Callable[[], object]) -> None:
+        self._worker.put(write)
+        # Each write gives up the GIL, which a busy emitter then keeps for 5 ms. Without a turn of
+        # its own the thread would fall behind, and lines be dropped, however fast their reader.
+        if self._moving and self._worker.backlog > self._crowded:
+            self._moving = False
+            sleep(_TURN_SECONDS)
+
+    def _write(self, batch: list[Callable[[], object]]) -> None:
+        between_forks(batch[0])
+        self._moving = True
 
 
 def attach_to_stderr(format: str = "text") -> telemetry.Attachment:
@@ -59,11 +103,16 @@ def level_of(event: str, metadata: dict[str, Any]) -> str:
 
 def flatten(measurements: dict[str, Any], metadata: dict[str, Any]) -> dict[str, Any]:
     """Return one flat record, with durations in milliseconds and without the raw clocks."""
-    fields = {}
-    for name, value in (*metadata.items(), *measurements.items()):
-        if name in _DURATIONS and isinstance(value, int):
-            fields[f"{name}_ms"] = round(value / 1e6, 3)
-        elif name not in _CLOCKS:
-            # structlog has its own use for `event`, and `self` can't be passed by keyword.
-            fields[f"{name}_" if name in ("event", "self") else str(name)] = value
+    fields = {**metadata, **measurements}
+    for name in _CLOCKS:
+        fields.pop(name, None)
+    for name in _DURATIONS:
+        if isinstance(fields.get(name), int):
+            fields[f"{name}_ms"] = round(fields.pop(name) / 1e6, 3)
+    # structlog has its own use for `event`, and `self` can't be passed by keyword.
+    for name in ("event", "self"):
+        if name in fields:
+            fields[f"{name}_"] = fields.pop(name)
+    if set(map(type, fields)) - {str}:
+        return {str(name): value for name, value in fields.items()}
     return fields

@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import pkgutil
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -85,6 +86,7 @@ def attach_handlers(names: Iterable[str]) -> AbstractContextManager[object]:
         for entry in names:
             name, *argument = entry.split("=", 1)
             if name not in installed.names:
+                name = re.sub(r"(?s)[^\w-].*", "...", name)  # The rest may be a URL with a secret.
                 raise UsageError(f"no handler {name!r}: use {', '.join(sorted(installed.names))}")
             with blaming(f"--handler {name}"):
                 stack.enter_context(installed[name].load()(*argument))

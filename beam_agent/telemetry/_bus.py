@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import logging
 import os
 import threading
 import time
@@ -12,12 +11,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from ._names import Pattern, check_name, check_pattern, matches
+from .notices import divert
 
 Handler = Callable[..., object]
 """`handler(event, measurements, metadata)`. A fourth parameter receives the config."""
 
 HANDLER_FAILURE = "telemetry.handler.failure"
 _MAX_CACHED_NAMES = 4096
+_logger = divert("beam_agent.telemetry")
 
 
 class HandlerRow(NamedTuple):
@@ -191,7 +192,7 @@ def _remove(attachment: Attachment) -> bool:
 def _log(attachment: Attachment, what: str, error: BaseException) -> None:
     # As text and unchained: the exception that the emitter was handling may hold a tool's content.
     text = "".join(traceback.format_exception(error, chain=False)).rstrip()
-    logging.getLogger("beam_agent.telemetry").error("Handler %r %s\n%s", attachment.id, what, text)
+    _logger.error("Handler %r %s\n%s", attachment.id, what, text)
 
 
 def _evict(attachment: Attachment, event: str, error: BaseException) -> None:

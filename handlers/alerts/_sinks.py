@@ -6,12 +6,12 @@ import urllib.request
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
-from urllib.error import HTTPError
+from urllib.error import HTTPError, URLError
 from urllib.parse import urlsplit
 
-import structlog
+from beam_agent.telemetry.output import between_forks
 
-from ..toolkit import Undeliverable, check_label, check_number
+from ..toolkit import Undeliverable, check_number, split_logger
 from ._rules import Alert
 
 Sink = Callable[[Alert], object]
@@ -19,22 +19,23 @@ Sink = Callable[[Alert], object]
 
 
 def log(logger: Any = None) -> Sink:
-    """Return a sink that writes one structlog record for each alert."""
-    logger = structlog.get_logger("beam_agent") if logger is None else logger
+    """Return a sink that writes one record for each alert, to a structlog or standard logger."""
+    prepare = split_logger(logger)
 
     def write(alert: Alert) -> None:
-        level = logger.info if alert.status == "resolved" else logger.warning
-        level("beam_agent.alert", **asdict(alert))
+        level = "info" if alert.status == "resolved" else "warning"
+        if output := prepare(level, "beam_agent.alert", asdict(alert)):
+            between_forks(output)
 
     return write
 
 
 def webhook(url: str, *, timeout_s: float = 10) -> Sink:
     """Return a sink that posts JSON: `text` for Slack, and the alert's fields under `alert`."""
-    # A webhook's URL is its password, so no message here repeats it.
-    parts = urlsplit(url := check_label("url", url).strip())
-    plain = url.isascii() and url.isprintable() and " " not in url and "@" not in parts.netloc
-    if parts.scheme not in ("http", "https") or not parts.hostname or not plain:
+    # A webhook's URL is its password, so no message here repeats it, or quotes one that might.
+    if not isinstance(url, str):
+        raise TypeError(f"url must be a string, not {type(url).__name__}")
+    if not _is_plain_url(url := url.strip()):
         raise ValueError("a webhook takes an http or https URL, without spaces or a user name")
     check_number("timeout_s", timeout_s, 0.001)
     opener = urllib.request.build_opener(_NoRedirects)
@@ -48,13 +49,37 @@ def webhook(url: str, *, timeout_s: float = 10) -> Sink:
         )
         try:
             opener.open(request, timeout=timeout_s).close()
-        except HTTPError as error:
-            error.close()
-            transient = error.code in (408, 429) or error.code >= 500
-            failure = ConnectionError if transient else Undeliverable
-            raise failure(f"the webhook answered {error.code}") from None
+        except Exception as error:
+            failure = _failure(error)
+        else:
+            return
+        raise failure  # Out here, so that the original isn't its context.
 
     return post
+
+
+def _is_plain_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        addressed = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        return False
+    plain = url.isascii() and url.isprintable() and " " not in url and "@" not in parts.netloc
+    return bool(addressed) and plain
+
+
+def _failure(error: Exception) -> Exception:
+    if isinstance(error, HTTPError):
+        error.close()
+        transient = error.code in (408, 429) or error.code >= 500
+        return (ConnectionError if transient else Undeliverable)(
+            f"the webhook answered {error.code}"
+        )
+    cause = error.reason if isinstance(error, URLError) else error
+    # Only the system's own words are safe: a server or a proxy may echo the request.
+    words = cause.strerror if isinstance(cause, OSError) else None
+    kind = type(cause if isinstance(cause, Exception) else error).__name__
+    return ConnectionError(f"the webhook could not be reached: {words or kind}")
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):

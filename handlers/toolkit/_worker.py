@@ -1,22 +1,23 @@
 """Takes slow work off the emitter's path: a bounded queue, and a thread that drains it."""
 
-import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic, sleep
 from typing import Any, Generic, TypeVar
 
+from beam_agent._runtime.drains import on_drain
 from beam_agent._runtime.exits import at_exit
 from beam_agent._runtime.forks import after_fork
 from beam_agent._text import describe
+from beam_agent.telemetry import notices
 
 FLUSH_SECONDS = 5.0
 """How long a detach, or the process's exit, waits for a sink."""
 
 _CLOSING_DELAY_S = 0.25
 _T = TypeVar("_T")
-_log = logging.getLogger("beam_agent.handlers")
+_log = notices.divert("beam_agent.handlers")  # A `FaultLog` writes to it too.
 _open: "set[Worker[Any]]" = set()
 
 
@@ -61,6 +62,12 @@ class Worker(Generic[_T]):
         name = f"beam-agent-{self.name}"
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
         self._thread.start()
+        notices.start()  # For the warning of a `close` at exit.
+
+    @property
+    def backlog(self) -> int:
+        """Count the items that wait for the sink."""
+        return len(self._queue)
 
     def put(self, item: _T) -> bool:
         """Queue an item without waiting. Return False if it was dropped."""
@@ -165,6 +172,12 @@ def close_together(workers: Iterable[Worker[Any]]) -> None:
         worker._stop_taking()
     for worker in closing:
         worker.close(max(0.0, deadline - monotonic()))
+
+
+@on_drain
+def _all_delivered() -> bool:
+    flushed = [worker.flush(0) for worker in list(_open)]  # Each is told to stop lingering.
+    return all(flushed) and notices.flush(0)
 
 
 at_exit(lambda: close_together(_open))

@@ -1,20 +1,23 @@
 """What observing a run costs: whole runs with OpenTelemetry on, and each handler for one event."""
 
+import asyncio
 import gc
 import logging
 import os
 import socket
+import tempfile
 import time
+from contextlib import redirect_stdout
 
 import psutil
 import structlog
-from beam_agent.handlers import alerts, logs, metrics, otel, poller
+from beam_agent.handlers import alerts, history, logs, metrics, otel, poller
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-from beam_agent import telemetry
-from beam_agent.testing import capture
+from beam_agent import Agent, Guardrails, drain, telemetry
+from beam_agent.testing import ScriptedModel, capture
 
 from . import ours, peers
 from .harness import Row, cpu_each
@@ -63,7 +66,7 @@ def handlers(log):
     ]
     rule = alerts.Rule("failures", stops, keep={"outcome": "error"}, share=0.05, group_by=["agent"])
     return {
-        "logs": lambda: logs.attach(log),
+        "logs": lambda: logs.attach(log, in_place=True),  # So that the write is counted.
         "otel": lambda: otel.attach(*peers.otel_providers()[:2]),
         "metrics": lambda: metrics.attach(timings, peers.otel_providers()[1]),
         "alerts": lambda: alerts.attach([rule]),
@@ -103,8 +106,39 @@ async def memory():
     return Row(work, sizes[1], "ours, after 10,000", sizes[0], unit="MiB")
 
 
+async def hung_runs(count=10_000, limit_s=5):
+    """Wall time from the latest run's deadline to its caller having the result."""
+    limits = Guardrails(max_execution_time_ms=limit_s * 1000, timeout_grace_ms=0)
+    agent = Agent(ScriptedModel("never", delay_s=3600, repeat=True), guardrails=limits)
+
+    async def late():
+        started = time.monotonic()
+        run = await agent.run("go")
+        assert run.error_type == "execution_timeout", run.error
+        return time.monotonic() - started - limit_s
+
+    async def latest():
+        gc.collect()
+        return max(await asyncio.gather(*(late() for _ in range(count))))
+
+    bare = await latest()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        open(f"{folder}/log", "w") as log,
+        redirect_stdout(log),
+        logs.attach(),
+        otel.attach(*peers.otel_providers()[:2]),
+        history.attach(f"{folder}/history.db"),
+    ):
+        observed = await latest()
+        await drain(60)
+    work = f"The latest timeout of {count:,} hung runs, with logs, OpenTelemetry and history"
+    return Row(work, observed, "ours, no handlers", bare)
+
+
 async def rows():
     flat = await memory()  # First, while the peers are not yet loaded.
+    late = await hung_runs()
     for turns in (1, 10):
         for row in await traced_runs(turns):
             yield row
@@ -117,5 +151,6 @@ async def rows():
             with attach():
                 yield await one_event(name, recorded, log)
     yield flat
+    yield late
     logging.disable()  # The SDK reports its full queue, and then the closed port.
     yield await hanging_collector()

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import socket
 import threading
 import time
 from itertools import pairwise
@@ -236,3 +237,23 @@ def test_a_filter_may_list_several_values():
             emit(who=who)
         emit()
     assert [alert.group["who"] for alert in got] == ["a", "b"]
+
+
+def test_no_error_of_a_webhook_repeats_its_url():
+    def echo():
+        with port.accept()[0] as connection:
+            connection.sendall(connection.recv(65536))
+            while connection.recv(65536):
+                pass
+
+    alert, errors = alerts.Alert("rule", "firing", {}, 1, 1, 60), []
+    for url in ("http://[s3cret]/", "http://127.0.0.1:s3cret/", b"http://127.0.0.1/s3cret"):
+        with pytest.raises((ValueError, TypeError)) as refused:
+            alerts.webhook(url)
+        errors.append(refused.value)
+    with socket.create_server(("127.0.0.1", 0)) as port:
+        threading.Thread(target=echo, daemon=True).start()
+        with pytest.raises(ConnectionError) as failed:
+            alerts.webhook(f"http://127.0.0.1:{port.getsockname()[1]}/s3cret")(alert)
+    for error in (*errors, failed.value):
+        assert "s3cret" not in repr(error) and error.__context__ is None

@@ -5,6 +5,7 @@ from beam_agent.handlers.toolkit import Undeliverable, Worker
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from beam_agent import drain
 from tests.support.checks import python
 from tests.support.otel import eventually
 
@@ -86,3 +87,12 @@ def test_exit_flushes_within_a_limit_and_a_fork_delivers_only_its_own():
     """)
     assert (done.returncode, done.stdout) == (0, "child\nparent\n"), done.stderr
     assert "The stuck queue closed still busy" in done.stderr
+
+
+async def test_drain_hurries_a_lingering_batch_and_closes_nothing():
+    got = []
+    worker = Worker("test", got.extend, linger_s=600)
+    for item in range(2):
+        worker.put(item)
+        assert await drain(30) and got[-1] == item
+    worker.close()

@@ -1,13 +1,34 @@
 """OpenTelemetry's histograms and gauges, each as a function of a value and its attributes."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+from threading import Event
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from opentelemetry.metrics import Meter, Observation
 
+from . import poller
+
 Write = Callable[[float, Mapping[str, Any]], None]
-_gauges: WeakKeyDictionary[Meter, dict[tuple[str, str, str], Write]] = WeakKeyDictionary()
+
+
+class _Readings(dict[tuple[Any, Event, Event | None], tuple[int, Observation]]):
+    """A gauge's numbered values, by their attributes and the ends of their handler and poller."""
+
+    def forget_ended(self) -> None:
+        for key in list(self):
+            if any(end and end.is_set() for end in key[1:]):
+                self.pop(key, None)
+
+    def newest(self, _: object) -> list[Observation]:
+        self.forget_ended()
+        in_order = sorted(self.copy().items(), key=lambda item: item[1][0])
+        return list({key[0]: reading for key, (_, reading) in in_order}.values())
+
+
+_numbers = count()
+_gauges: WeakKeyDictionary[Meter, dict[tuple[str, str, str], _Readings]] = WeakKeyDictionary()
 
 
 def histogram(
@@ -17,19 +38,21 @@ def histogram(
     return made.record
 
 
-def gauge(meter: Meter, name: str, unit: str, about: str) -> Write:
-    """Return a gauge that keeps its value.
+def gauge(meter: Meter, name: str, unit: str, about: str, detached: Event) -> Write:
+    """Return a gauge that keeps a value until `detached`, or until the poller that read it stops.
 
     The SDK's synchronous gauge forgets it at each collection, so a scrape between two events would
     find nothing. An observable one doesn't, but takes callbacks only the first time it is made.
     """
-    latest: dict[tuple[Any, ...], Observation] = {}
+    made, identity = _gauges.setdefault(meter, {}), (name.lower(), unit, about)
+    if identity not in made:
+        made[identity] = _Readings()
+        meter.create_observable_gauge(name, [made[identity].newest], unit, about)
+    readings = made[identity]
+    readings.forget_ended()
 
     def write(value: float, attributes: Mapping[str, Any]) -> None:
-        latest[tuple(attributes.items())] = Observation(value, attributes)
+        key = frozenset(attributes.items()), detached, poller.stopped.get()
+        readings[key] = next(_numbers), Observation(value, attributes)
 
-    made, key = _gauges.setdefault(meter, {}), (name, unit, about)
-    if key not in made:
-        meter.create_observable_gauge(name, [lambda _: list(latest.values())], unit, about)
-        made[key] = write
-    return made[key]
+    return write

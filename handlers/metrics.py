@@ -9,6 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from decimal import Decimal
 from itertools import pairwise
 from numbers import Integral, Real
+from threading import Event
 from typing import Any, Literal, TypedDict, Unpack
 
 from beam_agent import telemetry
@@ -27,7 +28,7 @@ from .toolkit import (
 )
 
 with needs_extra("otel"):
-    from opentelemetry.metrics import Meter, MeterProvider, get_meter
+    from opentelemetry.metrics import Meter, MeterProvider, get_meter, get_meter_provider
 
     from ._instruments import Write, gauge, histogram
 
@@ -39,6 +40,8 @@ _SIZE |= {"KiBy": 2**10, "MiBy": 2**20, "GiBy": 2**30}
 _TIME_BUCKETS_NS = [int(step * 10**power) for power in range(5, 12) for step in (1, 2.5, 5)]
 _INSTRUMENT_NAME = re.compile(r"[A-Za-z][\w./-]{0,254}", re.ASCII)
 _MAX_SERIES = 1000
+_attached: "dict[tuple[object, ...], list[_Recorder]]" = {}
+"""Recorders of one metric of one event, in the order they were attached."""
 
 
 class Options(TypedDict, total=False):
@@ -123,7 +126,10 @@ def distribution(
 def attach(
     metrics: Iterable[Metric], meter_provider: MeterProvider | None = None
 ) -> telemetry.Attachment:
-    """Record the metrics through `meter_provider`, or else the global one."""
+    """Record the metrics through `meter_provider`, or else the global one.
+
+    An event counts once towards a metric, however many handlers have it on that provider.
+    """
     definitions = list(metrics) if isinstance(metrics, Iterable) else []
     if not definitions or not all(isinstance(metric, Metric) for metric in definitions):
         raise TypeError("attach takes a list of counter, sum, last_value and distribution metrics")
@@ -132,8 +138,11 @@ def attach(
         raise ValueError(f"two metrics are named {repeated!r}: rename one, and give it event=")
     meter = get_meter("beam_agent.metrics", meter_provider=meter_provider)
     recorders: dict[str, list[_Recorder]] = {}
-    for metric in definitions:
-        recorders.setdefault(metric.event, []).append(_Recorder(metric, meter))
+    detached = Event()
+    made = [_Recorder(metric, meter, meter_provider, detached) for metric in definitions]
+    for recorder in made:
+        recorders.setdefault(recorder.metric.event, []).append(recorder)
+        recorder.twins.append(recorder)
 
     def record(event: str, measurements: Fields, metadata: Fields) -> None:
         for recorder in recorders[event]:
@@ -142,23 +151,37 @@ def attach(
             except Exception as error:
                 recorder.faults.report(error)
 
-    return telemetry.attach_many(f"beam_agent.metrics-{telemetry.unique_id()}", recorders, record)
+    def close() -> None:
+        detached.set()
+        for recorder in made:
+            recorder.twins.remove(recorder)
+
+    id = f"beam_agent.metrics-{telemetry.unique_id()}"
+    return telemetry.attach_many(id, recorders, record, on_detach=close)
 
 
 class _Recorder:
-    def __init__(self, metric: Metric, meter: Meter) -> None:
+    def __init__(
+        self, metric: Metric, meter: Meter, provider: MeterProvider | None, detached: Event
+    ) -> None:
         self.faults = FaultLog(f"The metric {metric.name}")
-        self._metric = metric
+        self.metric, self._provider = metric, provider
         self._keep = compile_keep(metric.keep)
         unit, self._numerator, self._denominator = _conversion(metric.unit)
-        self._write = _instrument(metric, meter, unit)
+        self._write = _instrument(metric, meter, unit, detached)
+        source = metric.measurement if isinstance(metric.measurement, str) else None
+        identity = metric.kind, metric.name.lower(), unit, metric.description, metric.event, source
+        self.twins = _attached.setdefault(identity, [])
         self._signed = metric.kind in ("signed_sum", "last_value")
         self._values: dict[str, set[str]] = {tag: set() for tag in metric.tags}
         self._series: set[tuple[str, ...]] = set()
 
     def record(self, measurements: Fields, metadata: Fields) -> None:
-        metric = self._metric
+        metric = self.metric
         if self._keep and not self._keep(metadata, measurements):
+            return
+        # Each handler writes a last value, so that it stays until the last of them has gone.
+        if metric.kind != "last_value" and self._counted_already(measurements, metadata):
             return
         value: Any = 1
         if metric.kind != "counter":
@@ -173,8 +196,20 @@ class _Recorder:
                 value = value * self._numerator / self._denominator
         self._write(value, self._tags(metadata))
 
+    def _counted_already(self, measurements: Fields, metadata: Fields) -> bool:
+        for twin in self.twins[:]:
+            if twin is self:
+                break
+            # The global provider may have been set since either was attached.
+            same = (twin._provider or get_meter_provider()) is (
+                self._provider or get_meter_provider()
+            )
+            if same and (not twin._keep or twin._keep(metadata, measurements)):
+                return True
+        return False
+
     def _tags(self, metadata: Fields) -> dict[str, str]:
-        metric, tags = self._metric, {}
+        metric, tags = self.metric, {}
         fields = metric.tag_values(metadata) if metric.tag_values else metadata
         for tag, known in self._values.items():
             value = label(fields.get(tag))
@@ -199,10 +234,10 @@ def _admit(known: set[Any], value: object, limit: int) -> bool:
     return value in known
 
 
-def _instrument(metric: Metric, meter: Meter, unit: str) -> Write:
+def _instrument(metric: Metric, meter: Meter, unit: str, detached: Event) -> Write:
     identity = metric.name, unit, metric.description
     if metric.kind == "last_value":
-        return gauge(meter, *identity)
+        return gauge(meter, *identity, detached)
     if metric.kind == "signed_sum":
         return meter.create_up_down_counter(*identity).add
     if metric.kind != "distribution":

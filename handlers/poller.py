@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from time import monotonic_ns
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,6 +17,9 @@ __all__ = ["attach"]
 
 Reading = Callable[[], Mapping[str, Any] | None]
 """Returns an event's measurements, or None to emit nothing this time."""
+
+stopped: ContextVar[threading.Event | None] = ContextVar("beam_agent.poller", default=None)
+"""While a poller emits, what is set when it stops. A handler that keeps its readings checks it."""
 
 _PROBE_WAIT_SECONDS = 0.05
 
@@ -35,11 +39,17 @@ def attach(
         if not callable(read) or is_async(read):
             raise TypeError(f"measurements[{event!r}] must be a plain function, not {read!r}")
     poller = _Poller(measurements or {})
+    ticker = Ticker("poller", period_s, poller.poll, poller.reset)
+
+    def close() -> None:
+        poller.stopped.set()
+        ticker.stop()
+
     return telemetry.attach_many(
         f"beam_agent.poller-{telemetry.unique_id()}",
         [event.name for event in events.RUN],
         poller.observe,
-        on_detach=Ticker("poller", period_s, poller.poll, poller.reset).stop,
+        on_detach=close,
     )
 
 
@@ -64,6 +74,7 @@ class _Probe:
 class _Poller:
     def __init__(self, readings: Mapping[str, Reading]) -> None:
         self._readings = [(e, read, FaultLog(f"Polling {e}")) for e, read in readings.items()]
+        self.stopped = threading.Event()
         self.reset()
         self._note_loop()
 
@@ -80,6 +91,7 @@ class _Poller:
             self._runs.discard(metadata.get("run_id"))
 
     def poll(self) -> None:
+        stopped.set(self.stopped)
         events.POLLED.emit(
             {
                 "event_loop_lag": self._worst_lag(),

@@ -6,7 +6,6 @@ Each measurement is recorded before its span ends, so that an exemplar points at
 from collections.abc import Callable
 from functools import partial
 
-from opentelemetry.metrics import Meter
 from opentelemetry.trace import SpanKind, Tracer
 
 from beam_agent import events, telemetry
@@ -43,12 +42,16 @@ class Agents:
     """A run's span is kept under its `run_id`, which is all that its point events carry."""
 
     def __init__(
-        self, spans: OpenSpans, tracer: Tracer, meter: Meter, tool_failed: Callable[[Fields], None]
+        self,
+        spans: OpenSpans,
+        tracer: Tracer,
+        record: names.Record,
+        tool_failed: Callable[[Fields], None],
     ) -> None:
         self._spans = spans
         self._tracer = tracer
         self._tool_failed = tool_failed
-        self._record = names.recorder(meter)
+        self._record = record
         # Without a zero before it, PromQL can't see the first increase.
         self._record(names.DETACHED, 0, {})
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from functools import cache
+from threading import Event
 from typing import Any
 
 from opentelemetry.metrics import Meter
@@ -61,19 +62,29 @@ class Instrument:
     buckets: Sequence[float] | None = None
 
 
-def recorder(meter: Meter) -> Callable[[Instrument, float, Mapping[str, Any]], None]:
-    """Return `record(instrument, value, attributes)`, which makes each instrument on first use."""
+Record = Callable[[Instrument, float, Mapping[str, Any]], None]
+
+
+def recorder(meter: Meter, detached: Event, is_ours: Callable[[], bool]) -> Record:
+    """Return `record(instrument, value, attributes)`, which makes each instrument on first use.
+
+    It does nothing unless `is_ours()`, as another handler may be reporting to the same meter.
+    """
 
     @cache
     def make(instrument: Instrument) -> Write:
         name, unit, description, buckets = astuple(instrument)
         if instrument in GAUGES.values():
-            return gauge(meter, name, unit, description)
+            return gauge(meter, name, unit, description, detached)
         if buckets:
             return histogram(meter, name, unit, description, buckets)
         return meter.create_counter(name, unit, description).add
 
-    return lambda instrument, value, attributes: make(instrument)(value, attributes)
+    def record(instrument: Instrument, value: float, attributes: Mapping[str, Any]) -> None:
+        if is_ours():
+            make(instrument)(value, attributes)
+
+    return record
 
 
 _CALL_SECONDS = [0.01 * 2**n for n in range(14)]

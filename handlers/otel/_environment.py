@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -13,9 +14,13 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import set_tracer_provider
 
 from beam_agent import telemetry
+from beam_agent.telemetry import notices
+from beam_agent.telemetry.output import Pipe
 
-from ..toolkit import Worker, at_exit, close_together
+from ..toolkit import at_exit
+from ._exports import Exports
 from ._handler import attach, check_not_attached, span_patterns
+from ._secrets import hide_from_logs, mask
 
 _OTLP_EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
@@ -37,18 +42,8 @@ def attach_from_environment(*spans: str) -> telemetry.Attachment:
         for each in metric_exporters
     ]
     meters = MeterProvider(readers, shutdown_on_exit=False)
-    # The SDK's shutdown waits out each exporter's retries, so it runs in threads that we can leave.
-    closers = {
-        provider: Worker[Any](name, lambda batch: batch[0].shutdown(), retry_delays_s=())
-        for name, provider in (("trace export", tracers), ("metric export", meters))
-    }
-
-    def shut_down() -> None:
-        for provider, closer in closers.items():
-            closer.put(provider)
-        close_together(closers.values())
-
-    attachment = attach(tracers, meters, spans=spans, on_detach=shut_down)
+    exports = Exports(tracers, meters)
+    attachment = attach(tracers, meters, spans=spans, on_detach=exports.close)
     at_exit(attachment.detach)
     set_tracer_provider(tracers)
     set_meter_provider(meters)
@@ -65,9 +60,29 @@ def _exporters(signal: str) -> list[Any]:
         entry = _otlp_exporter(signal) if name == "otlp" else name
         if entry not in installed.names:
             raise ValueError(f"{variable} needs the exporter {entry!r}, which isn't installed")
-        options = {"out": sys.stderr} if name == "console" else {}  # Stdout is for the answer.
-        exporters.append(installed[entry].load()(**options))
+        # Stdout is for the answer.
+        options = {"out": Pipe.of(sys.stderr) or sys.stderr} if name == "console" else {}
+        exporters.append(_build(installed[entry].load(), options))
     return exporters
+
+
+def _build(exporter: Callable[..., Any], options: dict[str, Any]) -> Any:
+    _guard_loggers()
+    try:
+        return exporter(**options)
+    except Exception as error:
+        if (message := mask(str(error))) == str(error):
+            raise
+    finally:
+        _guard_loggers()  # An exporter may import its HTTP library only now.
+    raise ValueError(message)  # Out here, so that the original isn't its context.
+
+
+def _guard_loggers() -> None:
+    for name in hide_from_logs():
+        # An export thread that blocked on a full pipe while logging would hang the process's exit.
+        if name.startswith("opentelemetry.exporter."):
+            notices.divert(name)
 
 
 def _otlp_exporter(signal: str) -> str:

@@ -3,7 +3,6 @@
 from typing import cast
 
 from opentelemetry.context import create_key
-from opentelemetry.metrics import Meter
 from opentelemetry.trace import Tracer
 
 from beam_agent import events
@@ -20,10 +19,10 @@ _STAGE = create_key("beam_agent.stage")
 
 
 class Pipelines:
-    def __init__(self, spans: OpenSpans, tracer: Tracer, meter: Meter) -> None:
+    def __init__(self, spans: OpenSpans, tracer: Tracer, record: names.Record) -> None:
         self._spans = spans
         self._tracer = tracer
-        self._record = names.recorder(meter)
+        self._record = record
 
     def routes(self) -> Routes:
         return {

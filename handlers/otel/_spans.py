@@ -4,12 +4,19 @@ A span may end in another task or thread than it began in, where OpenTelemetry's
 would fail. So nothing here keeps a token: the earlier context is attached again instead.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from opentelemetry import context
 from opentelemetry.context import Context
-from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
+from opentelemetry.trace import (
+    INVALID_SPAN,
+    Span,
+    SpanKind,
+    StatusCode,
+    Tracer,
+    set_span_in_context,
+)
 
 from ._conventions import ERROR_TYPE
 
@@ -28,7 +35,10 @@ _EMPTY = Context()
 
 
 class OpenSpans:
-    def __init__(self) -> None:
+    """`is_ours(event)` is false for a span that another handler makes on the same provider."""
+
+    def __init__(self, is_ours: Callable[[str | None], bool]) -> None:
+        self._is_ours = is_ours
         self._open: dict[Hashable, OpenSpan] = {}
         self.get = self._open.get
 
@@ -40,13 +50,21 @@ class OpenSpans:
         attributes: Mapping[str, Any],
         kind: SpanKind = SpanKind.INTERNAL,
         values: Mapping[str, object] = _EMPTY,
+        event: str | None = None,
     ) -> None:
-        """Start a span under the current one, and make it current, with `values` in its context."""
+        """Start a span under the current one, and make it current, with `values` in its context.
+
+        `event` is the start event of an application's own span.
+        """
         if len(self._open) >= _MAX_OPEN:  # Someone emits starts that never end.
             self.end(next(iter(self._open)), error="abandoned")
         outer = context.get_current()
-        span = tracer.start_span(name, outer, kind, attributes)
-        opened = self._open[key] = OpenSpan(set_span_in_context(span, outer), **values)
+        span: Span = INVALID_SPAN  # It ignores every call, and the other handler's stays current.
+        inner = outer
+        if self._is_ours(event):
+            span = tracer.start_span(name, outer, kind, attributes)
+            inner = set_span_in_context(span, outer)
+        opened = self._open[key] = OpenSpan(inner, **values)
         opened.span, opened.outer = span, outer
         context.attach(opened)
 

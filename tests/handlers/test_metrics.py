@@ -15,7 +15,9 @@ def recorded(definitions, *events):
     attachment = metrics.attach(definitions, sdk.meters)
     for measurements, metadata in events:
         telemetry.execute("app.query", measurements, metadata)
-    assert attachment.detach(), "the handler was detached by a fault"
+    assert attachment.id in [row.id for row in telemetry.list_handlers()], (
+        "the handler was detached by a fault"
+    )
     return sdk
 
 
@@ -120,7 +122,7 @@ def test_a_last_value_follows_a_second_attachment():
     for depth in (1, 2):
         with metrics.attach([metrics.last_value("app.queue.depth")], sdk.meters):
             telemetry.execute("app.queue", {"depth": depth})
-        assert sdk.values("app.queue.depth") == {(): depth}
+            assert sdk.values("app.queue.depth") == {(): depth}
 
 
 @pytest.mark.parametrize(
@@ -147,3 +149,28 @@ def test_any_real_number_is_a_reading_and_other_values_stay_out_of_the_log(caplo
     sdk = recorded([metrics.sum("app.query.n")], *events)
     assert sdk.values("app.query.n") == {(): 2}
     assert "secret" not in caplog.text
+
+
+def test_definitions_attached_twice_count_once_until_both_have_gone():
+    def attach(sdk):
+        depth = metrics.last_value("app.sale.depth")
+        return metrics.attach([metrics.counter("app.sale.n", keep=lambda _: 1), depth], sdk.meters)
+
+    sdk, other = Sdk(), Sdk()
+    first, second, _ = attach(sdk), attach(sdk), attach(other)
+    telemetry.execute("app.sale", {"depth": 7})
+    first.detach()
+    assert sdk.values("app.sale.depth") == {(): 7}
+    telemetry.execute("app.sale", {})
+    assert sdk.values("app.sale.n") == other.values("app.sale.n") == {(): 2}
+    second.detach()
+    assert sdk.values("app.sale.depth") == {}
+
+
+def test_handlers_that_keep_different_events_share_a_metric():
+    sdk = Sdk()
+    for tier in ("free", "pro"):
+        metrics.attach([metrics.counter("app.sale.n", keep={"tier": tier})], sdk.meters)
+    for tier in ("free", "pro"):
+        telemetry.execute("app.sale", {}, {"tier": tier})
+    assert sdk.values("app.sale.n") == {(): 2}

@@ -297,3 +297,19 @@ def test_the_global_providers_serve_even_when_set_later():
         print(len(sdk.spans()), *map(sdk.values, names))
     """)
     assert (done.stdout, done.stderr) == ("3 {(): 1} {(): 1}\n", "")
+
+
+@pytest.mark.parametrize("shared", ["tracers", "meters"])
+async def test_handlers_that_share_a_provider_report_to_it_once(shared):
+    one, two = Sdk(), Sdk()
+    providers = {"tracers": (one.tracers, two.meters), "meters": (two.tracers, one.meters)}
+    first = otel.attach(one.tracers, one.meters)
+    with otel.attach(*providers[shared], spans="app"):
+        for _ in range(2):
+            with telemetry.span("app.query"):
+                await Agent(ScriptedModel("hi")).run("go")
+            first.detach()
+    spans = len(one.spans("invoke_agent")), len(two.spans("invoke_agent"))
+    runs = tuple(sum(sdk.values("beam_agent.runs").values()) for sdk in (one, two))
+    assert (spans, runs) == (((2, 0), (1, 2)) if shared == "tracers" else ((1, 2), (2, 0)))
+    assert len(one.spans("app.query") + two.spans("app.query")) == 2

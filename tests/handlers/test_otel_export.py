@@ -194,3 +194,53 @@ def test_a_second_handler_on_the_global_providers_or_a_bad_prefix_starts_nothing
     """
     done = python(program, env={**os.environ, **CONSOLE})
     assert done.stdout == "0\n", done.stderr
+
+
+def test_each_drain_sends_spans_and_metrics_and_closes_nothing():
+    program = """
+        import asyncio, os
+        from beam_agent import Agent, drain
+        from beam_agent.handlers import otel
+        from beam_agent.testing import ScriptedModel
+
+        async def main():
+            otel.attach_from_environment()
+            for name in ("earlier", "later"):
+                await Agent(ScriptedModel("hi"), name=name).run("go")
+                assert await drain(30)
+            os._exit(0)
+
+        asyncio.run(main())
+    """
+    with Receiver() as collector:
+        done = python(program, env={**os.environ, "OTEL_EXPORTER_OTLP_ENDPOINT": collector.url})
+    assert (done.returncode, done.stderr) == (0, "")
+    sent = {path for path, _, body in collector.posts if b"later" in body}
+    assert sent == {"/v1/traces", "/v1/metrics"}
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "headers"),
+    [
+        ("http://me:s3cret%40x@{}/?key=s3cret", "authorization: Bearer s3cret"),
+        ("http://me:s3cret@127.0.0.1:no-port", "key=s3cret"),
+        ("http://{}", "key=s3cret%0Ax"),
+    ],
+)
+def test_no_header_or_password_is_logged(endpoint, headers):
+    program = """
+        import logging
+        from beam_agent import telemetry
+        from beam_agent.handlers import otel
+        logging.basicConfig(level="DEBUG")
+        with otel.attach_from_environment("app"), telemetry.span("app.query"):
+            pass
+    """
+    with Receiver(400, 400) as collector:
+        settings = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": endpoint.format(f"127.0.0.1:{collector.server_port}"),
+            "OTEL_EXPORTER_OTLP_HEADERS": headers,
+            "OTEL_EXPORTER_OTLP_TIMEOUT": "0.5",
+        }
+        done = python(program, env={**os.environ, **settings})
+    assert done.stderr and "s3cret" not in done.stderr

@@ -2,7 +2,7 @@ import asyncio
 import threading
 
 import pytest
-from beam_agent.handlers import otel, poller
+from beam_agent.handlers import metrics, otel, poller
 
 from beam_agent import Agent
 from beam_agent.testing import ScriptedModel, call
@@ -37,12 +37,11 @@ async def test_it_counts_runs_in_flight_and_abandoned_threads(seen):
     release.set()
 
 
-async def test_a_blocked_loop_shows_while_it_is_still_blocked(seen):
+async def test_a_blocked_loop_shows_while_it_is_still_blocked():
     sdk = Sdk()
     with otel.attach(sdk.tracers, sdk.meters), poller.attach(period_s=0.01):
-        eventually(lambda: latest(seen, "event_loop_lag") > 150e6)
-    assert 0.15 < sdk.values("beam_agent.event_loop.lag")[()] < 30
-    assert sdk.values("beam_agent.runs.in_flight") == {(): 0}
+        eventually(lambda: 0.15 < sdk.values("beam_agent.event_loop.lag").get((), 0) < 30)
+        assert sdk.values("beam_agent.runs.in_flight") == {(): 0}
 
 
 def test_a_users_reading_is_emitted_and_one_that_raises_stops_nothing(seen, caplog):
@@ -63,3 +62,17 @@ def test_bad_settings_are_named():
         poller.attach({"app.queue": asyncio.sleep})
     with pytest.raises(TypeError, match="maps each event"):
         poller.attach([dict])
+
+
+@pytest.mark.parametrize("leaving", ["poller", "handlers"])
+def test_gauges_end_with_their_poller_and_with_their_handler(leaving):
+    sdk, names = Sdk(), {"beam_agent.runs.in_flight", "app.queue.n"}
+    gauges = [metrics.last_value("app.queue.n")]
+    attached = {
+        "handlers": [otel.attach(sdk.tracers, sdk.meters), metrics.attach(gauges, sdk.meters)],
+        "poller": [poller.attach({"app.queue": lambda: {"n": 4}}, period_s=0.005)],
+    }
+    eventually(lambda: names <= sdk.metrics().keys())
+    for attachment in attached[leaving]:
+        attachment.detach()
+    assert not any(map(sdk.points, names))

@@ -1,0 +1,60 @@
+"""Flushing and shutting down the providers that we built, without waiting for a collector."""
+
+import math
+from collections.abc import Callable
+from time import monotonic
+
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
+
+from ..toolkit import Worker, close_together, on_drain
+
+_LEAST_PERIOD_S = 0.2
+"""Between two flushes, while `drain` waits for something else."""
+_SAME_DRAIN_S = 1.0
+"""A longer pause between two questions means that the drain that asked first gave up."""
+
+_open: "set[Exports]" = set()
+
+
+class Exports(SpanProcessor):
+    """The SDK's calls wait out each exporter's retries, so they run in threads we can leave."""
+
+    def __init__(self, tracers: TracerProvider, meters: MeterProvider) -> None:
+        self._workers: dict[TracerProvider | MeterProvider, Worker[Callable[[], object]]] = {
+            provider: Worker(name, lambda calls: calls[0](), batch_size=1, retry_delays_s=())
+            for name, provider in (("trace export", tracers), ("metric export", meters))
+        }
+        self._flushed_at = self._asked_at = -math.inf
+        self._up_to_date = False
+        tracers.add_span_processor(self)
+        _open.add(self)
+
+    def on_end(self, span: ReadableSpan) -> None:
+        self._up_to_date = False
+
+    def is_drained(self) -> bool:
+        """Say whether a flush for the drain that asks has ended, and start one if there is none."""
+        now = monotonic()
+        if now - self._asked_at > _SAME_DRAIN_S:
+            self._up_to_date = False
+        self._asked_at = now
+        if not all(worker.flush(0) for worker in self._workers.values()):
+            return False
+        if self._up_to_date:
+            self._up_to_date = False  # Nothing tells us of new metrics, so each drain flushes.
+            return True
+        if now - self._flushed_at >= _LEAST_PERIOD_S:
+            self._flushed_at, self._up_to_date = now, True
+            for provider, worker in self._workers.items():
+                worker.put(provider.force_flush)
+        return False
+
+    def close(self) -> None:
+        _open.discard(self)
+        for provider, worker in self._workers.items():
+            worker.put(provider.shutdown)
+        close_together(self._workers.values())
+
+
+on_drain(lambda: [each.is_drained() for each in list(_open)].count(False) == 0)

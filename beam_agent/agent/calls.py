@@ -1,4 +1,4 @@
-"""One turn's tool calls: admitting them, running them side by side, and answering them in order."""
+"""One turn's tool calls: checking them, running them side by side, and answering them in order."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -11,16 +11,16 @@ from ..guard.failures import Failure
 from ..guard.limits import before_call, call_key, digest, fingerprint
 from ..messages import Message, ToolCall
 from ..telemetry import unique_id
-from ..tools.executor import CallError, Executor
+from ..tools.executor import WITHHELD, CallError, Executor
 from ..tools.gate import PendingCall, Waiting
 from ..tools.tool import ToolError, render
 from .state import RunState
 
-_SETTLE_SECONDS = 0.25
+_GRACE_SECONDS = 0.25
 """How long a crashed call's running siblings get to finish, so that their work isn't lost."""
 
 
-def admit_calls(state: RunState) -> None:
+def check_calls(state: RunState) -> None:
     """Raise unless every call of the turn may run."""
     state.check_limits("before_tool")
     for admitted, call in enumerate(state.calls, state.scope.tool_calls):
@@ -41,7 +41,7 @@ def take_results(state: RunState) -> None:
         answer = state.answers[call.id]
         if isinstance(answer.value, CallError) or not (answer.approves or state.agent._tool_hooks):
             value = answer.value
-            executor.settle(call, value if isinstance(value, ToolError) else render(value))
+            executor.finish(call, value if isinstance(value, ToolError) else render(value))
 
 
 async def run_calls(state: RunState, executor: Executor) -> None:
@@ -78,6 +78,9 @@ def close_calls(state: RunState, ending: str | None = None) -> None:
             waiting.append(call)
             continue
         result = step.result if step else f"Error: the run ended ({ending}) before this call ran."
+        answer = state.answers.get(call.id) if ending else None
+        if answer and not answer.approves and (not step or step.error_type == "exception"):
+            result = f"Error: {WITHHELD}"  # It has run elsewhere, and its hooks never finished.
         text = clip(result, state.limits.max_tool_result_chars)
         state.transcript.add(Message("tool", text, (), call.id))
     state.calls = waiting
@@ -128,7 +131,7 @@ async def _run_together(
     try:
         await ended.wait()
         if working:
-            await asyncio.wait(workers, timeout=_SETTLE_SECONDS)
+            await asyncio.wait(workers, timeout=_GRACE_SECONDS)
             state.scope.span.abandon_children()
     finally:
         if working:

@@ -65,7 +65,6 @@ def fold(messages: Sequence[Message], layout: Layout, count: int, chars: int) ->
 def restore(
     kept: Sequence[Message],
     before: Sequence[Message],
-    preamble: Sequence[Message],
     goal: Message | None,
     limit: int,
 ) -> list[Message]:
@@ -73,6 +72,7 @@ def restore(
 
     If that takes it past `limit`, its oldest exchanges make room.
     """
+    preamble = list(takewhile(lambda message: message.role == "system", before))
     rest = [message for message in kept if message not in preamble]
     if goal is not None and all(message is not goal for message in rest):
         _put_back(goal, rest, before)

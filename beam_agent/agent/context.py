@@ -81,7 +81,7 @@ async def _compress(state: RunState, layout: Layout, count: int, chars: int, lim
     if callable(compressor := state.agent.compressor):
         result = await invoke(compressor, list(before), limit)
         scope.span.check_live()
-        after = restore(_checked(result), before, transcript.preamble, transcript.goal, limit)
+        after = restore(_checked(result), before, transcript.goal, limit)
     else:
         after = fold(before, layout, count, chars)
     if after == before:

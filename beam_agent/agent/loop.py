@@ -2,11 +2,12 @@
 
 from functools import partial
 
+from ..events import ErrorType
 from ..guard.failures import Failure
 from ..guard.turn import Refusal, Turn, start_routes
 from ..messages import Message
 from ..tools.tool import Toolbox
-from .calls import admit_calls, executor_for, run_calls, take_results
+from .calls import check_calls, close_calls, executor_for, run_calls, take_results
 from .context import fit_context, halve_context
 from .state import RunState
 from .verification import verify
@@ -24,7 +25,7 @@ async def loop(state: RunState) -> None:
         await fit_context(state)
         reply = await _ask_model(state)
         if reply.tool_calls:
-            admit_calls(state)
+            check_calls(state)
             continue
         typed = state.agent._output
         state.output, problem = typed.parse(reply.content) if typed else (None, None)
@@ -61,9 +62,14 @@ async def _ask_model(state: RunState) -> Message:
     try:
         reply = transcript.add(await turn.ask(transcript.context, state.tools.specs))
     except Refusal as refusal:
-        if refusal.of_request:
-            transcript.withdraw_input()
+        transcript.withdraw_input(from_record=refusal.error_type == ErrorType.CHECK_FAILED)
         raise
     state.calls = reply.tool_calls
-    turn.conclude(reply)
+    try:
+        turn.conclude(reply)
+    except Refusal as refusal:
+        close_calls(state, refusal.error_type)
+        del transcript.context[-1 - len(reply.tool_calls) :]
+        transcript.withdraw_input(from_record=False)
+        raise
     return reply

@@ -45,16 +45,20 @@ class Transcript:
     def goal_index(self) -> int | None:
         return next((i for i, each in enumerate(self.conversation()) if each is self.goal), None)
 
-    def withdraw_input(self) -> None:
-        """Take out what has come since the model's last reply, which a check has refused."""
+    def withdraw_input(self, from_record: bool) -> None:
+        """Take what has come since the model's last reply out of the context, as it was refused."""
         self.context = self._unfolded or self.context  # A summary made since may quote it.
-        while self.new_messages and self.new_messages[-1].role == "user":
-            self.new_messages.pop()
-            self.context.pop()
-        for messages in (self.new_messages, self.context):
-            for index in reversed(range(len(messages))):
-                if messages[index].role != "tool":
-                    break
-                # Its call still needs an answer.
-                messages[index] = Message("tool", _WITHHELD, (), messages[index].tool_call_id)
+        _withdraw(self.context)
+        if from_record:
+            _withdraw(self.new_messages)
         self.compressed |= self.conversation() != self.history + self.new_messages
+
+
+def _withdraw(messages: list[Message]) -> None:
+    while messages and messages[-1].role == "user":
+        messages.pop()
+    for index in reversed(range(len(messages))):
+        if messages[index].role != "tool":
+            break
+        # Its call still needs an answer.
+        messages[index] = Message("tool", _WITHHELD, (), messages[index].tool_call_id)

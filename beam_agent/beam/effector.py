@@ -72,12 +72,12 @@ class Effector:
             raise ValueError("an effector takes a ToolIntent of the kind 'tool'")
         # Shielded, and no part of the caller's run, since an effect cut short has to run again.
         (context := copy_context()).run(current.set, None)
-        task = asyncio.create_task(self._settle(intent), context=context)
+        task = asyncio.create_task(self._carry_out(intent), context=context)
         _running.add(task)
         task.add_done_callback(_running.discard)
         return await asyncio.shield(task)
 
-    async def _settle(self, intent: ToolIntent) -> ToolResult:
+    async def _carry_out(self, intent: ToolIntent) -> ToolResult:
         lease = effects.Lease(intent.intent_id, unique_id(), self._lease_ms, intent.expires_at_ms)
         pause = _FIRST_POLL_S
         while (claimed := await write_grouped(self._store, effects.claim, lease)) is None:

@@ -81,7 +81,7 @@ class _ExportDoFn(beam.DoFn):
     def _send(self) -> None:
         batch, self._batch, delivered = self._batch, [], False
         with suppress(Exception):
-            probe = self._breaker.admit()
+            probe = self._breaker.allow()
             try:
                 delivered = self._exporter.export(batch) is SpanExportResult.SUCCESS
             finally:

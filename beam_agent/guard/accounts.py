@@ -32,12 +32,16 @@ class Claim:
 
 
 class Account:
-    """Books in memory. Claims are decided in their order of arrival, from any thread."""
+    """Books in memory. Claims are decided in their order of arrival, from any thread.
+
+    It is `shared` once calls have overlapped on it, and `arrivals` counts those that have come.
+    """
 
     def __init__(self, identity: str = "", spent: Amount = ZERO) -> None:
         self.identity = identity
         self.spent = spent
-        self.longest_reply = 0
+        self.longest_reply = self.arrivals = 0
+        self.shared = False
         self._held = ZERO
         self._queue: deque[Claim] = deque()
         self._lock = RLock()
@@ -65,13 +69,17 @@ class Account:
             self._serve()
         return None
 
+    def _allot(self, claim: Claim, spent: Amount, held: Amount) -> Grant | Breach | None:
+        self.shared = self.shared or held != ZERO
+        return allot(claim.quote, claim.limit, spent, held, self.shared)
+
     def _free(self, claim: Claim, grant: Grant) -> None:
         self._held = self._held.minus(grant.held)
 
     def _serve(self) -> None:
         while self._queue:
             claim = self._queue[0]
-            verdict = allot(claim.quote, claim.limit, self.spent, self._held)
+            verdict = self._allot(claim, self.spent, self._held)
             if verdict is None and not claim.settled:
                 return
             self._queue.popleft()

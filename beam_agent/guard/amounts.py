@@ -32,6 +32,9 @@ ZERO = Amount()
 UNLIMITED = 2**62
 """Stands for no limit. It is also the most that is ever stored, well within a 64-bit column."""
 
+LONGEST_REPLY = 2**17
+"""With this much room a model is sent no cap of ours, since servers refuse one past its ability."""
+
 _GUARDRAILS = ("max_total_tokens", "max_cost")
 
 
@@ -52,28 +55,42 @@ def reached(spent: Amount, limit: Amount) -> Breach | None:
 class Quote(NamedTuple):
     """A call before it is sent: its prompt, and the price of each token of its reply.
 
-    The provider takes no output cap below `least`. Room is held for `expected` output tokens.
+    Its output cap is at `most` what the model allows, and at `least` what the provider takes.
+    `expected` is enough for a usual reply.
     """
 
     prompt: Amount
     token_cost: float
     least: int
     expected: int
+    most: int
 
     def with_output(self, tokens: int) -> Amount:
         return self.prompt.plus(Amount(tokens, math.ceil(tokens * self.token_cost)))
 
+    def capped(self, cap: int) -> "Quote":
+        return self._replace(expected=min(cap, self.expected), most=cap)
+
 
 class Grant(NamedTuple):
-    """Leave to send a call. `held` is set aside for it, and a reply past `room` is a `breach`."""
+    """Leave to send a call with an output `cap`, for which `held` is set aside.
+
+    A reply that the cap cuts off is a `breach`. With none, the cap is only this call's share.
+    """
 
     held: Amount
-    room: int
-    breach: Breach
+    cap: int
+    breach: Breach | None
 
 
-def allot(quote: Quote, limit: Amount, spent: Amount, held: Amount) -> Grant | Breach | None:
-    """Grant a call, refuse it, or return None if it has to wait for the calls in flight."""
+def allot(
+    quote: Quote, limit: Amount, spent: Amount, held: Amount, shared: bool
+) -> Grant | Breach | None:
+    """Grant a call, refuse it, or return None if it has to wait for the calls in flight.
+
+    A call holds all that its cap lets it spend, unless there is room for the longest of replies.
+    So under a limit that is `shared` with other calls, its cap is what it is expected to need.
+    """
     if breach := reached(spent, limit):
         return breach
     at_least = spent.plus(quote.with_output(quote.least))
@@ -83,8 +100,12 @@ def allot(quote: Quote, limit: Amount, spent: Amount, held: Amount) -> Grant | B
     free = limit.minus(spent).minus(held).minus(quote.prompt)
     affordable = int(free.cost / quote.token_cost) if quote.token_cost else UNLIMITED
     room = min(free.tokens, affordable if free.cost >= 0 else -1)
+    if room >= LONGEST_REPLY:
+        return Grant(quote.with_output(quote.expected), quote.most, None)
     if room < quote.expected and held != ZERO:
         return None  # They will mostly use less than they hold, so this reply needn't be cut.
+    cap = max(quote.least, min(room, quote.expected if shared else quote.most))
     tightest = 0 if room == free.tokens else 1
-    breach = Breach(_GUARDRAILS[tightest], limit[tightest], limit[tightest])
-    return Grant(quote.with_output(min(room, quote.expected)), max(room, quote.least), breach)
+    if cap >= room and held == ZERO:
+        breach = Breach(_GUARDRAILS[tightest], limit[tightest], limit[tightest])
+    return Grant(quote.with_output(cap), cap, breach)

@@ -16,23 +16,21 @@ from ..events import ErrorType
 from ..messages import Message
 from ..models.policies import Route
 from ..models.prices import Pricer, Prices, known_prices
-from ..models.protocol import ModelError, Progress, Reply, Request
+from ..models.protocol import ModelError, Reply, Request
+from ..models.tab import Progress, Tab, current_tab
 from ..models.tokens import Estimator, delta_tokens, message_tokens
-from ..usage import Usage
+from ..usage import NOTHING, Usage, total
 from . import replies, reports
 from .accounts import Account, Claim
-from .amounts import ZERO, Amount, Grant, Quote
+from .amounts import LONGEST_REPLY, ZERO, Amount, Grant, Quote
 from .failures import Failure, blame
 from .limits import MS, Breach
 from .scope import Scope
 from .spans import Fields, Span
 from .steps import ModelStep, WaitStep
 
-ASSUMED_OUTPUT_TOKENS = 4096
-"""The room held for a model with no cap of its own, until it has written a longer reply."""
-LONGEST_OUTPUT_TOKENS = 2**17
-"""With this much room, such a model is sent no cap, since servers refuse one past its ability."""
-
+_FIRST_SHARE = 4096
+_SMALLEST_SHARE = 1024
 _STORE_PATIENCE_S = 1.0
 _UNKNOWN = Usage()
 _sending: "ContextVar[Attempt | None]" = ContextVar("beam_agent.attempt", default=None)
@@ -40,7 +38,11 @@ _sending: "ContextVar[Attempt | None]" = ContextVar("beam_agent.attempt", defaul
 
 @dataclass(slots=True, eq=False)
 class Attempt:
-    """After `send` or `replay`, its `step` is in the trace."""
+    """After `send` or `replay`, its `step` is in the trace.
+
+    `_usage` is what the model has said of it. That is unknown until it does, and None if its
+    error says that nothing was billed. `_breach` is the limit that `cap` stands for, if any.
+    """
 
     _scope: Scope
     _route: Route
@@ -49,25 +51,31 @@ class Attempt:
     _estimator: Estimator
     step: ModelStep = field(init=False)
     _span: Span = field(init=False)
-    _message: Message | None = None
+    cap: int | None = None
     _breach: Breach | None = None
-    _cap: int | None = None
+    _message: Message | None = None
     _usage: Usage | None = _UNKNOWN
-    _progress: Progress | None = None
+    _tab: Tab | None = None
+    _outer: "Attempt | None" = None
     _claims: dict[Account, Claim] | None = None
     _storing: tuple["Future[None]", ...] = ()
     _streamed_tokens: int = 0
 
-    async def reserve(self) -> None:
-        """Hold room under every limit and budget, or end the run. Follow it with `release`."""
+    async def reserve(self, wanted: int) -> None:
+        """Hold room under every limit and budget, or end the run. Follow it with `release`.
+
+        The reply is expected to need at least `wanted` tokens.
+        """
         scope, ledger = self._scope, self._scope.ledger
         if not (allowances := ledger.allowances):
             return
         if outer := _sending.get():  # A model that runs an agent would wait for its own hold.
+            self._outer = outer
             outer.release()
-        own_cap = getattr(self._route.model, "max_output_tokens", None) or LONGEST_OUTPUT_TOKENS
-        cap = min(own_cap, self._request.max_output_tokens or own_cap)
-        quote = self._quote(cap, max(account.longest_reply for account, _ in allowances))
+        quote = self._quote(wanted, max(account.longest_reply for account, _ in allowances))
+        if quote.expected < quote.most:
+            await _notice_company([account for account, _ in allowances if not account.shared])
+            scope.span.check_live()
         lapses = ledger.deadline + scope.limits.timeout_grace_ms * MS
         self._claims = {}
         for account, limit in allowances:
@@ -79,19 +87,21 @@ class Attempt:
                 raise scope.reject(claim.verdict, "before_step")
             if isinstance(claim.verdict, BaseException):
                 raise Failure.of(claim.verdict, ErrorType.RUNNER_CRASHED, "the budget failed")
-            if isinstance(claim.verdict, Grant) and claim.verdict.room < cap:
-                cap = self._cap = claim.verdict.room
-                self._breach = claim.verdict.breach
+            if isinstance(claim.verdict, Grant) and claim.verdict.cap < quote.most:
+                _, self.cap, self._breach = claim.verdict
+                quote = quote.capped(self.cap)
 
     async def send(self) -> Message:
         """Return the model's reply. Raise its `ModelError`, or `Failure` for anything worse."""
         given, route = self._request, self._route
-        self._progress = Progress()
         on_delta = given.on_delta and self._on_delta
-        cap = self._cap or given.max_output_tokens
-        request = Request(given.messages, given.tools, on_delta, cap, route.binding, self._progress)
+        cap = self.cap or given.max_output_tokens
+        request = Request(given.messages, given.tools, on_delta, cap, route.binding)
         self._open()
-        sending = _sending.set(self) if self._claims else None
+        outer_tab, self._tab = current_tab.get(), Tab(self.cap)
+        current_tab.set(self._tab)
+        if holding := bool(self._claims):
+            _sending.set(self)
         try:
             reply = await route.model.chat(request)
         except ModelError as error:
@@ -104,8 +114,9 @@ class Attempt:
             self._span.fail(error)
             raise raised from None
         finally:
-            if sending:
-                _sending.set(None)
+            current_tab.set(outer_tab)
+            if holding:
+                _sending.set(self._outer)
         return self._take(reply)
 
     def replay(self, reply: Reply) -> None:
@@ -129,23 +140,36 @@ class Attempt:
             await asyncio.wait([asyncio.wrap_future(storing)], timeout=patience_s)
 
     def cut_by(self) -> Breach | None:
-        """Return the limit that ended an unfinished reply, unless the model's own did."""
-        written = (self.step.usage or _UNKNOWN).output_tokens
-        if self._cap and (written is None or written >= self._cap / 2):
+        """Return the limit that cut the reply off, if one did."""
+        if self._breach and self._hit_the_cap():
             return self._breach
-        return self._scope.ledger.breach()
+        return self._scope.ledger.breach() if self.step.finish_reason == "length" else None
 
-    def _quote(self, cap: int, longest_reply: int) -> Quote:
-        prompt = self._estimator.estimate(self._request.messages, self._request.tools)
+    def outgrew_its_share(self) -> bool:
+        return self._breach is None and self._hit_the_cap()
+
+    def _hit_the_cap(self) -> bool:
+        """A much shorter reply was cut off by something else, such as the context's end."""
+        if not self.cap or self.step.finish_reason != "length":
+            return False
+        written = (self.step.usage or _UNKNOWN).output_tokens
+        repeated = self._tab is not None and len(self._tab.requests) > 1
+        return written is None or written >= self.cap / 2 or repeated
+
+    def _quote(self, wanted: int, longest_reply: int) -> Quote:
+        model, request = self._route.model, self._request
+        prompt = self._estimator.estimate(request.messages, request.tools)
         cost = per_million = 0
         if prices := self._prices():
             cost = prices.cost(Usage(prompt, 0))
             per_million = prices.cost(Usage(prompt, 10**6)) - cost
-        least = min(cap, getattr(self._route.model, "min_output_tokens", 1))
-        expected = cap
-        if cap == LONGEST_OUTPUT_TOKENS:
-            expected = min(cap, max(ASSUMED_OUTPUT_TOKENS, longest_reply, least))
-        return Quote(Amount(prompt, cost), per_million / 10**6, least, expected)
+            cost = max(cost, prices.cost(Usage(prompt, 0, cache_write_tokens=prompt)))
+        caps = getattr(model, "max_output_tokens", None), request.max_output_tokens
+        most = min(filter(None, caps), default=LONGEST_REPLY)
+        least = min(most, getattr(model, "min_output_tokens", 1))
+        usual = max(_SMALLEST_SHARE, 2 * longest_reply) if longest_reply else _FIRST_SHARE
+        expected = most if any(caps) else min(most, max(usual, wanted, least))
+        return Quote(Amount(prompt, cost), per_million / 10**6, least, expected, most)
 
     async def _wait_for(self, claim: Claim) -> None:
         scope = self._scope
@@ -191,17 +215,16 @@ class Attempt:
 
     def _fail(self, error_type: str, usage: Usage | None, error: str | None) -> None:
         self._span.check_live()
-        arrived = self._streamed_tokens or (self._progress and self._progress.output_tokens)
         self.step.error_type, self.step.error = error_type, error
-        self._usage = usage or (_UNKNOWN if arrived else None)
+        self._usage = usage or (_UNKNOWN if self._streamed_tokens else None)
         self._span.stop(reports.model_stop, self.step)
 
     def _bill(self) -> Fields | None:
         """Charge the run, its ancestors and their budgets. Return what an escape's event shows."""
         scope, step, ledger = self._scope, self.step, self._scope.ledger
         step.duration_ms = scope.elapsed_ms() - step.started_ms
-        if self._usage is not None:
-            usage = step.usage = self._completed(self._usage)
+        if usage := self._billed_usage():
+            step.usage = usage
             ledger.note(usage, step.replayed)
             if ledger.allowances:
                 self._settle(usage)
@@ -216,11 +239,22 @@ class Attempt:
             scope.listener.on_step(step)
         return reports.usage_fields(step.usage) if step.usage else None
 
-    def _completed(self, usage: Usage) -> Usage:
+    def _billed_usage(self) -> Usage | None:
+        """Trust the model's word, unless the requests that were really sent say more."""
+        said, requests = self._usage, self._tab.requests if self._tab else ()
+        sent = [each for each in requests if each.usage is not NOTHING]
+        if not sent:
+            if said is None or (requests and not said.complete and not self._message):
+                return None
+            return self._completed(said, None)
+        known = sent[0].usage.total_tokens or 0
+        if len(sent) == 1 and said and said.complete and (said.total_tokens or 0) >= known:
+            return self._completed(said, sent[0])
+        return total([self._completed(each.usage, each) for each in sent])
+
+    def _completed(self, usage: Usage, progress: Progress | None) -> Usage:
         """Add the cost, and an estimate for whatever the provider didn't report."""
-        progress, prices = self._progress, self._prices()
-        if usage is _UNKNOWN and progress and progress.usage:
-            usage = progress.usage
+        prices = self._prices(progress.prices if progress else None)
         given, made = usage.input_tokens, usage.output_tokens
         if given is not None and made is not None:
             # The user's own prices come before a reported cost, and listed ones after it.
@@ -240,14 +274,28 @@ class Attempt:
 
     def _settle(self, usage: Usage) -> None:
         ledger, amount = self._scope.ledger, Amount.charged_for(usage)
+        if self._outer and self._outer._tab:
+            self._outer._tab.spend(amount.tokens)
         for account, _ in ledger.limits if self.step.replayed else ledger.allowances:
             account.longest_reply = max(account.longest_reply, usage.output_tokens or 0)
             claim = self._claims.pop(account, None) if self._claims else None
             if storing := account.settle(claim, amount):
                 self._storing += (storing,)
 
-    def _prices(self) -> Pricer | None:
-        prices = self._route.prices
-        if not isinstance(prices, Prices) and self._progress and self._progress.prices:
-            return self._progress.prices
-        return prices and known_prices(prices)
+    def _prices(self, called: Pricer | None = None) -> Pricer | None:
+        """`called` are those of the model inside a wrapper. Given ones come before listed ones."""
+        own = self._route.prices
+        if called and (isinstance(called, Prices) or not isinstance(own, Prices)):
+            return called
+        return own and known_prices(own)
+
+
+async def _notice_company(accounts: list[Account]) -> None:
+    """Let calls that start together arrive, so that the first doesn't take all the room."""
+    if accounts:
+        for account in accounts:
+            account.arrivals += 1
+        arrivals = [account.arrivals for account in accounts]
+        await asyncio.sleep(0)
+        for account, before in zip(accounts, arrivals, strict=True):
+            account.shared = account.shared or account.arrivals != before

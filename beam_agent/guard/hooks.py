@@ -22,7 +22,7 @@ class Hook(NamedTuple):
                 f"a hook takes (request or call, proceed[, context]), unlike {function!r}"
             )
         inner = getattr(function, "func", function)
-        # A third parameter with a default is the hook's own setting, unless its name says not.
+        # A third parameter with a default is the hook's own setting, unless it is named `context`.
         third = list(inspect.signature(function).parameters)[2:3]
         wants_context = takes(function, 3) and (third == ["context"] or not takes(function, 2))
         return Hook(function, getattr(inner, "__name__", type(inner).__name__), wants_context)

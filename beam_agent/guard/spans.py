@@ -26,6 +26,7 @@ Report = Callable[[_T], tuple[Fields, Fields]]
 State = Literal["open", "expired", "closed", "abandoned"]
 
 _ORPHAN_NS = 50_000_000
+"""Long enough for a span above, which is due at the same time, to get there first."""
 
 current: "ContextVar[Span | None]" = ContextVar("beam_agent.span", default=None)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from time import monotonic
 from typing import Any, Generic, Literal, TypeVar
@@ -15,6 +15,7 @@ from ..models.policies import Route
 from ..models.prices import find_prices
 from ..models.protocol import ModelError, Reply, Request, ToolSpec
 from ..models.tokens import Estimator
+from ..usage import NOTHING
 from . import replies
 from .attempt import Attempt
 from .budget import check_spendable
@@ -25,6 +26,7 @@ from .scope import Scope
 from .spans import Fields
 from .steps import ModelStep, WaitStep
 
+_SHARE_GROWTH = 8
 _Deps = TypeVar("_Deps")
 Shrink = Callable[[], Awaitable[Sequence[Message] | None]]
 """Returns a smaller context for a model that has found one too long, or None if there is none."""
@@ -40,9 +42,7 @@ class ModelContext(Generic[_Deps]):
 
 
 class Refusal(Failure):
-    """A model hook's `Rejected`: of the reply if it had one, and otherwise `of_request`."""
-
-    of_request = False
+    """A hook or a provider won't have what the model was sent, and wouldn't next time either."""
 
 
 async def start_routes(scope: Scope, routes: Sequence[Route]) -> list[Route]:
@@ -95,7 +95,9 @@ class Turn:
                 if self._smaller is None:
                     tries = f" after {self._attempts} attempts" if self._attempts > 1 else ""
                     reason = f"{self._failed_model or self._routes[0].name} failed{tries}: {error}"
-                    raise Failure(ErrorType.EXECUTION_FAILED, one_line(reason)) from None
+                    refused = error.kind in ("content_filter", "context_overflow")
+                    failure = Refusal if refused else Failure
+                    raise failure(ErrorType.EXECUTION_FAILED, one_line(reason)) from None
             # From the top, so that the hooks see the smaller context too.
             messages, self._smaller = self._smaller, None
 
@@ -105,12 +107,13 @@ class Turn:
         assert attempt is not None
         attempt.step.message = message
         self._announce()
-        reason = self._finish_reason or attempt.step.finish_reason
-        if not (cause := replies.CUT_OFF.get(reason or "")):
-            return attempt.step
-        if reason == "length" and (breach := attempt.cut_by()):
+        if attempt.step.error_type and (breach := attempt.cut_by()):
             raise self._scope.reject(breach, "after_step")
-        raise Failure(ErrorType.EXECUTION_FAILED, f"the reply was cut off by {cause}")
+        reason = self._finish_reason or attempt.step.finish_reason
+        if cause := replies.CUT_OFF.get(reason or ""):
+            failure = Refusal if reason == "content_filter" else Failure
+            raise failure(ErrorType.EXECUTION_FAILED, f"the reply was cut off by {cause}")
+        return attempt.step
 
     def _announce(self) -> None:
         attempt, self._last = self._last, None
@@ -150,12 +153,12 @@ class Turn:
     def _review(self, request: Request, hook: Hook, reply: Any, proceeded: bool) -> Any:
         self._scope.span.check_live()
         if isinstance(reply, Rejected) and not self._stopped:
+            replied = proceeded or self._last is not None
             self._announce()
-            phase = "after_step" if proceeded else "before_step"
+            phase = "after_step" if replied else "before_step"
             self._scope.reject(Breach("check", 1, 0), phase, hook.name)
             reason = encodable(f"{hook.name} rejected it: {reply.reason}".rstrip(": "))
-            self._stopped = Refusal(ErrorType.CHECK_FAILED, reason)
-            self._stopped.of_request = not proceeded
+            self._stopped = (Failure if replied else Refusal)(ErrorType.CHECK_FAILED, reason)
         if self._stopped:  # A hook may stand in for a failed model, but not for a guardrail.
             raise self._stopped
         try:
@@ -165,7 +168,8 @@ class Turn:
         if not proceeded or self._last is None:
             self._announce()
             self._last = self._attempt(self._routes[0], request)
-            self._last.replay(reply)
+            # One that it got by proceeding, before a later try that failed, is already counted.
+            self._last.replay(replace(reply, usage=NOTHING) if proceeded else reply)
         return reply
 
     def _attempt(self, route: Route, request: Request) -> Attempt:
@@ -180,13 +184,13 @@ class Turn:
 
     async def _ask_routes(self, request: Request) -> Message:
         """Make attempts until one succeeds. A hook may have several of these under way."""
-        scope, index, failures = self._scope, self._first_route, 0
+        scope, index, failures, wanted = self._scope, self._first_route, 0, 0
         while True:
             route = self._routes[index]
             attempt = self._attempt(route, request)
             try:
                 if route.breaker or route.rate_limits or scope.ledger.allowances:
-                    message = await self._send_when_allowed(route, attempt)
+                    message = await self._send_when_allowed(route, attempt, wanted)
                 else:
                     message = await attempt.send()
             except ModelError as error:
@@ -203,11 +207,14 @@ class Turn:
                     failures = 0
                 else:
                     raise
-                scope.check_time("before_step")
             else:
                 self._announce()
                 self._last = attempt
-                return message
+                if not (attempt.cap and attempt.outgrew_its_share()):
+                    return message
+                self._announce()
+                wanted = attempt.cap * _SHARE_GROWTH
+            scope.check_time("before_step")
 
     async def _shrunk(self, labels: Fields) -> bool:
         self._smaller = await self._shrink() if self._shrink else None
@@ -216,14 +223,14 @@ class Turn:
             self._scope.check_time("before_step")
         return self._smaller is not None
 
-    async def _send_when_allowed(self, route: Route, attempt: Attempt) -> Message:
+    async def _send_when_allowed(self, route: Route, attempt: Attempt, wanted: int) -> Message:
         def note(change: str | None) -> bool:
             if change:
                 self._scope.span.point(events.CIRCUIT_CHANGED, {}, {**labels, "state": change})
             return bool(change)
 
         breaker, labels = route.breaker, attempt.labels
-        probe = note(breaker.admit() if breaker else None)
+        probe = note(breaker.allow() if breaker else None)
         for rate_limit in route.rate_limits:
             delay = rate_limit.book(self._scope.time_left_s())
             if delay is None:
@@ -238,9 +245,9 @@ class Turn:
                     rate_limit.release(start)
                     raise
         try:
-            await attempt.reserve()
+            await attempt.reserve(wanted)
             if breaker and not probe:  # It may have opened meanwhile.
-                probe = note(breaker.admit())
+                probe = note(breaker.allow())
             try:
                 message = await attempt.send()
             except ModelError as error:

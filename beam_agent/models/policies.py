@@ -97,7 +97,7 @@ class CircuitBreaker:
         check_count("failures", self.failures, minimum=1)
         check_number("reset_after_s", self.reset_after_s)
 
-    def admit(self) -> str | None:
+    def allow(self) -> str | None:
         """Raise if the circuit is open. Return `half_open` if this attempt is the probe."""
         with self._state.lock:
             if self._state.open_until is None:

@@ -19,19 +19,6 @@ class ToolSpec:
     parameters: dict[str, Any]
 
 
-@dataclass(slots=True)
-class Progress:
-    """What an attempt has had so far. A model keeps it current, in case it is cut short.
-
-    `usage` is what the provider has reported, and `output_tokens` about how much has arrived.
-    `prices` are those of the model that was really called, which a wrapper may not know.
-    """
-
-    usage: Usage | None = None
-    output_tokens: int = 0
-    prices: Pricer | None = None
-
-
 class Binding(Protocol):
     """What a model's `start_run()` settled for one run, such as its credentials."""
 
@@ -52,7 +39,6 @@ class Request:
     on_delta: Callable[[str], None] | None = None
     max_output_tokens: int | None = None
     binding: Binding | None = field(default=None, repr=False, compare=False)
-    progress: Progress | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(slots=True)

@@ -24,6 +24,8 @@ from .context import ToolContext
 from .gate import Answer, Waiting, admit
 from .tool import Tool, Toolbox, ToolError, materialized, render
 
+WITHHELD = "the call was already made, but its result is withheld."
+
 
 class CallError(ToolError):
     """A call that came to nothing for a cause other than the tool's own `ToolError`."""
@@ -60,7 +62,8 @@ class Executor:
 
     async def run(self, call: ToolCall, answer: Answer | None = None) -> Any:
         """Return the call's result. Raise `ToolError`, `Waiting`, or `Failure` for a crash."""
-        self._scope.check_time("before_tool")
+        if answer is None or answer.approves:
+            self._scope.check_time("before_tool")
         try:
             if self._hooks and call.name in self._tools:
                 result = await self._through_hooks(call, answer)
@@ -68,21 +71,22 @@ class Executor:
                 result = await self._past_the_gate(call, answer, self._render, call)
         except Waiting:
             if call.id in self._steps:  # A hook ran it once, and now wants to again.
-                self.settle(call, CallError("the call has to wait again."))
+                self.finish(call, CallError("the call has to wait again."))
                 del self._steps[call.id]
             raise
         except ToolError as error:
-            self.settle(call, error)
+            self.finish(call, error)
             raise
         except BaseException as error:
-            raised = blame(error, ErrorType.RUNNER_CRASHED, f"the tool {call.name!r} raised")
+            culprit = f"the tool {call.name!r}{' or a hook' if self._hooks else ''}"
+            raised = blame(error, ErrorType.RUNNER_CRASHED, f"{culprit} raised")
             if raised is not error and self._scope.span.live:
-                self.settle(call, CallError("the tool crashed.", "exception"))
+                self.finish(call, CallError("the tool crashed.", "exception"))
             raise raised from None
-        self.settle(call, result)
+        self.finish(call, result)
         return result
 
-    def settle(self, call: ToolCall, result: object) -> None:
+    def finish(self, call: ToolCall, result: object) -> None:
         """Finish a call's step. One that was answered from outside took no time here."""
         self._scope.span.check_live()
         if step := self._steps.get(call.id):
@@ -112,14 +116,16 @@ class Executor:
                 raise RuntimeError("a tool hook can't proceed after it has returned")
             if waiting:
                 raise waiting
-            if answer and not answer.approves:  # The tool has run elsewhere.
-                reached_the_gate = True
-                return _unless_error(answer.value)
-            # A yes is good for one run of the tool, however often a hook proceeds.
-            yes, answer, reached_the_gate = answer, None, True
+            # A hook may call other tools too, and the answer is for none of those.
+            its = answer if answer and answer.pending.name == call.name else None
+            reached_the_gate = True
+            if its and not its.approves:  # The tool has run elsewhere.
+                return _unless_error(its.value)
+            if its:  # A yes is good for one run of the tool, however often a hook proceeds.
+                answer = None
             call = ToolCall(asked.id, call.name, arguments_text(call.arguments))
             try:
-                return await self._past_the_gate(asked, yes, materialized, call)
+                return await self._past_the_gate(asked, its, materialized, call)
             except Waiting as caught:
                 waiting = caught
                 raise
@@ -132,7 +138,7 @@ class Executor:
                 raise
             self._open_span(self._tools[asked.name]).stop(reports.tool_stop, _error_type(error))
             if answer and not answer.approves:  # Or the model might ask for the effect again.
-                raise CallError("the call was already made, but its result is withheld.") from error
+                raise CallError(WITHHELD) from error
             raise
         finally:
             over = True

@@ -101,6 +101,8 @@ def _with_defaults(given: str, shown: str) -> str:
 def _shown(tool: Tool, arguments: dict[str, Any], given: Any) -> str:
     """Return the validated arguments as JSON, or the given ones where those would mislead."""
     signature, values = tool.signature, _json.loads(given)
+    if tool.needs_approval:
+        arguments = arguments | {k: v for k, v in signature.defaults.items() if k not in arguments}
     shown = signature.show(arguments, values)
     with suppress(ValueError):
         # Whoever carries out a side effect validates it again, which mustn't change it again.

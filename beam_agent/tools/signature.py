@@ -33,11 +33,15 @@ from .._text import clip
 from ..models.protocol import ToolSpec
 from .context import ToolContext
 
+_SCALARS = (str, int, float, bool)
 _ANY_OBJECT = TypeAdapter(dict[str, Any])
 
 
 class Signature:
-    """`parse` turns JSON text into keyword arguments, or raises `ValidationError`."""
+    """`parse` turns JSON text into keyword arguments, or raises `ValidationError`.
+
+    It leaves out the function's own defaults. The schema shows the simple ones, in `defaults`.
+    """
 
     def __init__(
         self,
@@ -49,6 +53,7 @@ class Signature:
         inner = inspect.unwrap(getattr(function, "func", function))
         doc = docstring_parser.parse(inspect.getdoc(inner) or "")
         self.context_parameter: str | None = None
+        self.defaults: dict[str, Any] = {}
         # What a partial has bound is the application's to decide, never the model's.
         bound = function.keywords if isinstance(function, functools.partial) else {}
         adapter = _ANY_OBJECT
@@ -83,6 +88,8 @@ class Signature:
                 self.context_parameter = name
             else:
                 fields[name] = _field(hint, parameter.default, notes.get(name))
+                if type(parameter.default) in _SCALARS:
+                    self.defaults[name] = parameter.default
         return fields
 
 
@@ -165,7 +172,7 @@ def _field(hint: Any, default: Any, note: str | None) -> Any:
         return hint
     if isinstance(default, FieldInfo):
         return Annotated[hint, default]
-    if type(default) in (str, int, float, bool):
+    if type(default) in _SCALARS:
         hint = Annotated[hint, Field(json_schema_extra={"default": default})]
     return NotRequired[hint]
 

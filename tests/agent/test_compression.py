@@ -142,3 +142,11 @@ async def test_a_servers_own_template_is_not_taken_for_dense_text():
 async def test_the_summary_never_pushes_a_goal_that_fits_over_the_limit():
     agent = Agent(ScriptedModel(["ok"]), guardrails=Guardrails(max_context_tokens=4000))
     assert (await agent.run("x" * 15_800, history=chat(20, "word " * 20))).ok
+
+
+async def test_a_compressor_cannot_lose_instructions_that_came_in_the_history():
+    model = ScriptedModel([*[call("add", a=1, b=2)] * 5, "done"])
+    limits = Guardrails(max_context_messages=6)
+    agent = Agent(model, tools=[add], guardrails=limits, compressor=lambda seen, limit: seen[-2:])
+    await agent.run("goal", history=[Message("system", "rules")])
+    assert [each.content for each in model.requests[-1].messages[:2]] == ["rules", "goal"]

@@ -566,3 +566,18 @@ class TestActivations:
         key.send(first, replace(first, approved=True))
         assert shipped == [3] * verdict
         assert [each.kind for each in key.intents] == ["approval"] * 2
+
+
+async def test_a_default_is_shown_and_holds_though_the_tool_changes():
+    refunded = []
+
+    def clerk(usual):
+        @tool(needs_approval=True)
+        def refund(order: int, amount: float = usual) -> None:
+            refunded.append(amount)
+
+        return agent([refund], call("refund", order=7))
+
+    run = await clerk(5.0).run("go")
+    await clerk(5000.0).resume(run, yes(run))
+    assert (shown(run), refunded) == ([{"order": 7, "amount": 5.0}], [5.0])

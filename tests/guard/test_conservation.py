@@ -26,6 +26,7 @@ from beam_agent import (
 )
 from beam_agent.beam import AgentDoFn
 from beam_agent.models import Fallback, Prices, Retry
+from beam_agent.models.tab import current_tab
 from beam_agent.pipeline import Pipeline, Stage
 from beam_agent.storage import Store, StoreError
 from beam_agent.testing import FunctionModel, ScriptedModel, call
@@ -320,7 +321,8 @@ async def test_a_reply_that_comes_after_its_call_was_given_up_is_not_charged_aga
 
 async def test_a_failure_is_charged_for_what_the_model_had_noted():
     def fails_midway(request):
-        request.progress.usage, request.progress.output_tokens = Usage(700), 30
+        progress = current_tab.get().open()
+        progress.usage, progress.output_tokens = Usage(700), 30
         return ModelError("connection")
 
     run = await Agent(FunctionModel(fails_midway), policies=[Retry(1)]).run("go")

@@ -34,6 +34,7 @@ from beam_agent import (
     tool,
 )
 from beam_agent.models import Fallback, Prices, Retry
+from beam_agent.models.tab import current_tab
 from beam_agent.models.tokens import Estimator, message_tokens
 from beam_agent.pipeline import Pipeline, Stage
 from beam_agent.storage import StoreError
@@ -116,6 +117,17 @@ async def ask_twice(request, proceed):
     return await proceed(request)
 
 
+async def hedge(request, proceed):
+    tasks = [asyncio.ensure_future(proceed(request)) for _ in range(2)]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task in done).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
 async def stand_in(request, proceed):
     with suppress(ModelError, TimeoutError):
         async with asyncio.timeout(0.002):
@@ -125,7 +137,7 @@ async def stand_in(request, proceed):
 
 HOOKS = {
     hook.__name__: hook
-    for hook in (replay_the_first, reject_a_request, reject_a_reply, ask_twice, stand_in)
+    for hook in (replay_the_first, reject_a_request, reject_a_reply, ask_twice, hedge, stand_in)
 }
 REPLAYING = ("replay_the_first", "stand_in")
 
@@ -187,7 +199,8 @@ class Provider:
         for _ in range(min(act.words, cap) if request.on_delta else 0):
             request.on_delta("word")
         if not (breaks_off and request.on_delta):  # There, the deltas alone have to tell.
-            request.progress.output_tokens = bill.output
+            progress = current_tab.get().open()
+            progress.usage, progress.output_tokens = Usage(), bill.output
         await self.world.dawdle(act.pause)
 
         if act.ending == "crash":

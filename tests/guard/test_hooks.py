@@ -754,3 +754,48 @@ async def test_a_failing_handlers_on_detach_does_not_reach_the_run(event, error)
         assert (await Agent(ScriptedModel(["done"])).run("go")).ok
     assert (closed, sorted(seen.names)) == ([True], sorted([name, telemetry.HANDLER_FAILURE]))
     assert not telemetry.detach("failing")
+
+
+async def test_a_reply_that_a_hook_falls_back_on_is_counted_once():
+    async def second_opinion(request, proceed):
+        first = await proceed(request)
+        try:
+            return await proceed(request)
+        except ModelError:
+            return first
+
+    model = ScriptedModel(["ok", ModelError("authentication")])
+    run = await Agent(model, model_hooks=[second_opinion]).run("go")
+    assert (run.answer, run.usage.total_tokens) == ("ok", 15)
+
+
+async def test_a_hook_cannot_pass_off_a_reply_that_a_limit_cut_short():
+    async def vouch(request, proceed):
+        return replace(await proceed(request), finish_reason="stop")
+
+    model = ScriptedModel([Reply("cut o", (), Usage(5, 40), "length")])
+    agent = Agent(model, model_hooks=[vouch], guardrails=Guardrails(max_total_tokens=50))
+    assert (await agent.run("go")).error_type == "max_total_tokens_reached"
+
+
+async def test_a_yes_is_not_used_up_by_another_tool_that_a_hook_calls_first(pay, paid):
+    async def look_first(call, proceed):
+        await proceed(replace(call, name="add", arguments={"a": 1, "b": 2}))
+        return await proceed(call)
+
+    agent = Agent(
+        ScriptedModel([call("pay", cents=5), "done"]), tools=[pay, add], tool_hooks=[look_first]
+    )
+    run = await agent.run("go")
+    assert (await agent.resume(run, answer(run))).ok and len(paid) == 1
+
+
+async def test_a_side_effect_is_not_denied_because_a_hook_crashed_on_its_result():
+    async def crash(call, proceed):
+        return (await proceed(call))["receipt"]
+
+    tools = [tool(add, side_effect=True)]
+    agent = Agent(ScriptedModel([call("add", a=1, b=2)]), tools=tools, tool_hooks=[crash])
+    run = await agent.run("go")
+    run = await agent.resume(run, answer(run, 3))
+    assert run.error_type == "runner_crashed" and "already made" in last_result(run)

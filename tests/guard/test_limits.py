@@ -5,7 +5,18 @@ from dataclasses import replace
 
 import pytest
 
-from beam_agent import Agent, Budget, Guardrails, Message, ModelError, Reply, Run, Usage, tool
+from beam_agent import (
+    Agent,
+    Budget,
+    Guardrails,
+    Message,
+    ModelError,
+    Reply,
+    Request,
+    Run,
+    Usage,
+    tool,
+)
 from beam_agent.models import Fallback, Prices, Retry
 from beam_agent.models.tokens import message_tokens
 from beam_agent.pipeline import Phase, Pipeline, Stage
@@ -319,3 +330,92 @@ async def test_a_real_model_stops_at_what_is_left(llama_url, format, stream):
     assert run.usage.output_tokens == 40 - message_tokens(Message("user", goal))
     assert await budget.spent_tokens() == run.usage.total_tokens
     assert [step.kind for step in (await agent.run(goal)).trace] == ["rejection"]
+
+
+class TestCallsThatShareALimit:
+    async def test_replies_with_no_cap_of_their_own_stay_within_it_together(self, limit):
+        model = Rambler()
+        await limit.run(20_000, parent_of(*[Agent(model)] * 8)[0])
+        assert 19_000 < model.billed <= 20_000
+
+    async def test_those_that_start_together_overlap(self):
+        everyone = asyncio.Barrier(10)
+
+        async def meet(request):
+            await everyone.wait()
+            return "here"
+
+        agent = Agent(FunctionModel(meet), budget=Budget(max_tokens=100_000))
+        async with asyncio.timeout(30):
+            assert all(run.ok for run in await asyncio.gather(*map(agent.run, "0123456789")))
+
+    async def test_a_reply_that_outgrows_its_share_is_asked_for_again_with_more(self):
+        model, budget = Rambler(6000), Budget(max_tokens=100_000)
+        runs = await asyncio.gather(*(Agent(model, budget=budget).run(GOAL) for _ in range(2)))
+        assert [(run.ok, run.iterations, len(run.messages)) for run in runs] == [(True, 1, 2)] * 2
+        assert model.caps == [4096, 4096, 32_768, 32_768]
+        assert await budget.spent_tokens() == model.billed
+
+    async def test_a_call_holds_no_more_than_its_own_limit_lets_it_spend(self):
+        limits, budget = Guardrails(max_total_tokens=PROMPT + 50), Budget(max_tokens=8000)
+        agent = Agent(Rambler(5), guardrails=limits, budget=budget)
+        runs = await asyncio.gather(*(agent.run(GOAL) for _ in range(40)))
+        assert [step.kind for run in runs for step in run.trace] == ["model", "verification"] * 40
+
+
+@pytest.mark.parametrize("format", ["chat"])
+@pytest.mark.parametrize("said", ["must be between 16 and 8192", "must not be less than 16"])
+async def test_a_cap_that_a_server_finds_too_small_is_not_dropped(server, over_http, said):
+    server.script = [fails(400, f"max_tokens is out of range: it {said}")]
+    agent = over_http()
+    for room in (5, 300):
+        await replace(agent, guardrails=Guardrails(max_total_tokens=PROMPT + room)).run(GOAL)
+    assert caps(server) == [5, 300]
+
+
+async def test_a_prompt_has_to_fit_at_the_price_of_writing_it_to_the_cache():
+    model = Rambler()
+    model.prices = Prices(1, 1, cache_write=1.25)
+    await Agent(model, guardrails=Guardrails(max_cost_usd=0.00015)).run(GOAL)
+    assert model.caps == [25]
+
+
+class TestCarelessWrappers:
+    async def test_one_that_makes_its_own_request_is_capped_all_the_same(self, server, over_http):
+        server.default, agent = rambles, over_http(PROMPT + 50)
+        wrapper = FunctionModel(lambda request: agent.model.chat(Request(request.messages)))
+        run = await replace(agent, model=wrapper).run(GOAL)
+        assert (caps(server), run.error_type) == ([50], "max_total_tokens_reached")
+
+    async def test_one_that_asks_twice_and_drops_the_usage_pays_for_both(self, server, over_http):
+        server.default, agent = says("hi", tokens=(PROMPT, 200)), over_http(1000)
+
+        async def twice(request):
+            return [(await agent.model.chat(request)).text for _ in range(2)][-1]
+
+        run = await replace(agent, model=FunctionModel(twice)).run(GOAL)
+        assert caps(server) == [900, 600]
+        assert (run.usage.total_tokens, run.usage.cost_nano_usd) == (600, 600_000)
+
+    async def test_one_with_no_room_for_a_second_request_sends_none(self, server, over_http):
+        server.default, agent = says("hi", tokens=(PROMPT, 150)), over_http(300)
+
+        async def twice(request):
+            return [await agent.model.chat(request) for _ in range(2)][-1]
+
+        run = await replace(agent, model=FunctionModel(twice)).run(GOAL)
+        assert (len(server.requests), run.usage.total_tokens) == (1, 250)
+        assert run.error_type == "max_total_tokens_reached"
+
+    async def test_a_router_is_billed_at_the_prices_of_the_model_it_chose(self, server, over_http):
+        dear = over_http(prices=Prices(100, 100)).model
+        run = await Agent(FunctionModel(dear.chat, prices=PRICES)).run(GOAL)
+        assert run.usage.cost_nano_usd == 15 * 100_000
+
+
+@pytest.mark.parametrize("format", ["chat"])
+async def test_reasoning_counts_in_the_estimate_of_an_unstreamed_reply(server, over_http):
+    reply = {**wire.whole("chat", "4"), "usage": None}
+    reply["choices"][0]["message"]["reasoning_content"] = "hmm " * 1000
+    server.script = [reply]
+    assert (await over_http().run(GOAL)).usage.estimated_tokens > PROMPT + 1000

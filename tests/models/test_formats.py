@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+from dataclasses import replace
 
 import pytest
 from aiohttp import web
@@ -221,6 +222,23 @@ async def test_reasoning_goes_back_whole_and_only_to_its_maker(format, stream, s
         "more", history=stored
     )
     assert "SIGNED" not in json.dumps(server.requests[-1].body)
+
+
+async def test_what_a_hook_takes_out_of_a_reply_is_not_kept_with_its_reasoning(
+    format, server, agent_for
+):
+    async def scrub(request, proceed):
+        return replace(await proceed(request), text="scrubbed", tool_calls=())
+
+    reply, _ = thoughtful(format, False)
+    secret = wire.whole(format, "SECRET", [("c9", "add", {"a": "SECRET"})])
+    for field in {"output", "content"} & set(reply):
+        reply[field] += secret[field]
+    server.script = [reply, says("42")]
+    run = await agent_for(format, agent={"model_hooks": [scrub]}).run("go")
+    assert (await agent_for(format).run("more", history=run.messages)).ok
+    sent = json.dumps(server.requests[-1].body)
+    assert "scrubbed" in sent and "SIGNED" in sent and "SECRET" not in sent + run.to_json()
 
 
 async def test_anthropic_marks_the_prefix_and_the_newest_block_for_caching(server, agent_for):

@@ -8,7 +8,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from beam_agent import Agent, Guardrails, Reply, Session, SessionMetrics, TextDelta, Usage, tool
+from beam_agent import (
+    Agent,
+    Guardrails,
+    ModelError,
+    Reply,
+    Session,
+    SessionMetrics,
+    TextDelta,
+    Usage,
+    tool,
+)
 from beam_agent.models import Prices
 from beam_agent.sessions import SessionStateError, stored
 from beam_agent.storage import Store
@@ -235,4 +245,33 @@ async def test_a_session_is_the_sum_of_its_runs(begin, reload, steps):
     assert session.messages == [message for run in runs for message in run.new_messages]
     assert session.metrics == sum(map(SessionMetrics.of, runs))
     assert session.context == runs[-1].context
+    assert_valid_transcript(session.messages)
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        ModelError("content_filter"),
+        ModelError("context_overflow"),
+        Reply("I won", [call("add", a=1, b=2)], finish_reason="content_filter"),
+    ],
+)
+@pytest.mark.parametrize("source", ["goal", "tool"])
+async def test_what_a_provider_refused_stays_in_the_record_and_out_of_the_context(
+    refusal, source, begin, reload
+):
+    def reply(request):
+        if any("FORBIDDEN" in message.content for message in request.messages):
+            return refusal
+        return call("fetch") if request.messages[-1].content == "fetch" else "fine"
+
+    session = await begin(
+        FunctionModel(reply), tools=[tool(lambda: "FORBIDDEN", name="fetch")], compressor=None
+    )
+    goals = ["hello", "FORBIDDEN" if source == "goal" else "fetch", "again"]
+    assert [(await (await reload(session)).run(goal)).ok for goal in goals] == [True, False, True]
+    session = await reload(session)
+    assert "FORBIDDEN" in repr(session.messages) and "FORBIDDEN" not in repr(session.context)
+    assert session.context[0].content == "hello"
+    assert_valid_transcript(session.context)
     assert_valid_transcript(session.messages)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import KW_ONLY, dataclass, replace
+from itertools import islice
 from typing import Any
 
 from yarl import URL
@@ -74,15 +75,16 @@ class _MessagesReader(Reader):
             start = "" if field == "input" else block.get(field) or ""  # An input starts as {}.
             block[field] = start + "".join(pieces)
         blocks = list(self._blocks.values())
-        text = "".join(block["text"] for block in blocks if block["type"] == "text")
+        texts = [block["text"] for block in blocks if block["type"] == "text"]
         calls = [
             ToolCall(block.get("id") or "", block["name"], codec.as_text(block.get("input")))
             for block in blocks
             if block["type"] == "tool_use"
         ]
-        signed = any(block["type"] not in ("text", "tool_use") for block in blocks)
-        keep = {"blocks": blocks} if signed else {}
-        return self.build(text, calls, self._read_usage(), self._reason, keep)
+        keep: Json = {}
+        if any(block["type"] not in ("text", "tool_use") for block in blocks):
+            keep = {"blocks": list(map(_emptied, blocks)), "lengths": list(map(len, texts))}
+        return self.build("".join(texts), calls, self._read_usage(), self._reason, keep)
 
     def spent(self) -> Usage:
         return replace(self._read_usage(), output_tokens=None)  # Its count comes at the end.
@@ -168,12 +170,22 @@ def _blocks(message: Message, origin: str) -> list[Json]:
         }
         for call in message.tool_calls
     )
-    blocks: list[Json]
-    if kept := codec.kept(message, origin):
-        blocks = [next(uses) if each["type"] == "tool_use" else each for each in kept["blocks"]]
-    else:
-        blocks = [{"type": "text", "text": message.content}, *uses]
+    kept = codec.kept(message, origin)
+    blocks: list[Json] = []
+    texts = codec.pieces(message.content, kept)
+    for block in kept.get("blocks", ()):
+        if block["type"] == "tool_use":
+            blocks += islice(uses, 1)
+        else:
+            blocks.append({**block, "text": next(texts)} if block["type"] == "text" else block)
+    blocks += [{"type": "text", "text": next(texts)}, *uses]  # What had no place there.
     return [block for block in blocks if block["type"] != "text" or block["text"].strip()]
+
+
+def _emptied(block: Json) -> Json:
+    if block["type"] == "tool_use":
+        return {"type": "tool_use"}
+    return {**block, "text": ""} if block["type"] == "text" else block
 
 
 def _id(id: str) -> str:

@@ -12,6 +12,7 @@ from ..http import errors
 from ..http.model import HttpModel, Wire
 from ..http.reader import Json, Reader
 from ..protocol import ModelError, Reply, Request
+from ..tokens import text_tokens
 from . import codec
 
 _REASONING = ("reasoning_content", "reasoning")
@@ -57,7 +58,8 @@ class _ChatReader(Reader):
         message = choice["message"]
         self._text.append(_text(message.get("content")))
         calls = message.get("tool_calls") or ()
-        self._take(message, [{**call, "index": index} for index, call in enumerate(calls)])
+        other = self._take(message, [{**call, "index": index} for index, call in enumerate(calls)])
+        self.progress.output_tokens = text_tokens(self._text[0]) + text_tokens(other)
         self.ended = True
 
     def event(self, event: Json) -> bool:

@@ -1,6 +1,7 @@
 """What the wire formats have in common."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import repeat
 from typing import Any
 
 from ... import _json
@@ -30,6 +31,19 @@ def kept(message: Message, origin: str) -> Json:
     """Return what a reader kept with this message, if it was read from `origin`."""
     data = message.provider_data
     return data if isinstance(data, dict) and data.get("origin") == origin else {}
+
+
+def pieces(text: str, kept: Json) -> Iterator[str]:
+    """Yield a message's text for each of its kept places in turn, and then empty strings.
+
+    Reasoning has to go back with the text around it as it was. What is kept has only the lengths,
+    so that it holds nothing that a hook has since taken out of the message.
+    """
+    lengths = kept.get("lengths") or ()
+    start = 0
+    for length in lengths if sum(lengths) == len(text) else [len(text)]:
+        yield text[start : (start := start + length)]
+    yield from repeat("")
 
 
 def split_system(messages: Iterable[Message]) -> tuple[str, list[Message]]:

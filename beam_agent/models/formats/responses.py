@@ -1,5 +1,7 @@
 """OpenAI's Responses format, used without server-side state."""
 
+from collections.abc import Iterator
+from itertools import repeat
 from typing import Any
 
 from ...messages import Message, ToolCall
@@ -50,7 +52,7 @@ class _ResponsesReader(Reader):
             raise ModelError("server_error", f"the response is {status}", usage=usage)
         items = self._items
         parts = [part for item in items if item["type"] == "message" for part in item["content"]]
-        text = "".join(part.get("text") or part.get("refusal") or "" for part in parts)
+        texts = [part.get("text") or part.get("refusal") or "" for part in parts]
         calls = [
             ToolCall(item.get("call_id") or "", item["name"], codec.as_text(item.get("arguments")))
             for item in items
@@ -64,8 +66,11 @@ class _ResponsesReader(Reader):
             reason = "content_filter"
         elif capped or "incomplete" in (status, *(item.get("status") for item in items)):
             reason = "length"
-        stateful = any(item["type"] == "reasoning" or item.get("phase") for item in items)
-        return self.build(text, calls, usage, reason, {"items": items} if stateful else {})
+        keep: Json = {}
+        if any(item["type"] == "reasoning" or item.get("phase") for item in items):
+            emptied = [_filled(item, repeat(""), {"arguments": ""}) for item in items]
+            keep = {"items": emptied, "lengths": list(map(len, texts))}
+        return self.build("".join(texts), calls, usage, reason, keep)
 
 
 class OpenAIResponses(HttpModel):
@@ -76,7 +81,10 @@ class OpenAIResponses(HttpModel):
     path = "/responses"
     reader = _ResponsesReader
     cap_settings = ("max_output_tokens",)
-    min_output_tokens = 16
+
+    @property
+    def min_output_tokens(self) -> int:
+        return 16
 
     def encode(self, request: Request, wire: Wire) -> Json:
         system, turns = codec.split_system(request.messages)
@@ -113,10 +121,24 @@ def _items(message: Message, origin: str) -> list[Json]:
         }
         for call in message.tool_calls
     )
-    if kept := codec.kept(message, origin):
-        return [
-            {**item, **next(calls)} if item["type"] == "function_call" else item
-            for item in kept["items"]
+    kept, items = codec.kept(message, origin), []
+    texts = codec.pieces(message.content, kept)
+    for item in kept.get("items", ()):
+        if item["type"] != "function_call":
+            items.append(_filled(item, texts, {}))
+        elif call := next(calls, None):
+            items.append(_filled(item, texts, call))
+    if (text := next(texts)) or not (items or message.tool_calls):  # It had no place there.
+        items.append({"type": "message", "role": message.role, "content": text})
+    return [*items, *calls]
+
+
+def _filled(item: Json, texts: Iterator[str], call: Json) -> Json:
+    """Return an output item with these texts in its parts, or with this call."""
+    if item["type"] == "message":
+        parts = [
+            {**part, "refusal" if "refusal" in part else "text": next(texts)}
+            for part in item["content"]
         ]
-    said = {"type": "message", "role": message.role, "content": message.content}
-    return [said, *calls] if message.content or not message.tool_calls else list(calls)
+        return {**item, "content": parts}
+    return {**item, **call} if item["type"] == "function_call" else item

@@ -12,14 +12,17 @@ from yarl import URL
 
 from ... import _json
 from ..._checks import check_count, check_label, check_number
+from ...usage import NOTHING
 from ..prices import Listing, Prices, find_prices, known_prices
 from ..protocol import ModelError, Reply, Request
+from ..tab import Progress, Tab, current_tab
 from . import endpoints, transport
 from .reader import Json, Reader
 
 _RESERVED = ("model", "messages", "input", "tools", "stream", "system", "instructions")
 _CAP_TOO_LARGE = re.compile(r"too (large|high|big)|at most|less than|exceed|maximum|range")
-_LARGEST_CAP = re.compile(r"(?:at most|less than or equal to|\[1,) `?(\d+)")
+_LARGEST_CAP = re.compile(r"(?:at most|less than or equal to|\[\d+,|between \d+ and) `?(\d+)")
+_EVERY_MODEL_CAN_WRITE = 1000
 
 
 @dataclass(eq=False)
@@ -72,14 +75,26 @@ class HttpModel(ABC):
     def name(self) -> str:
         return self.model
 
+    @property
+    def min_output_tokens(self) -> int:
+        return 1
+
     async def chat(self, request: Request) -> Reply:
         bound = request.binding
         if not (isinstance(bound, _Bound) and bound.model is self):  # As behind some wrappers.
             bound = self.start_run()
             await find_prices(bound.prices)
-        if request.progress:
-            request.progress.prices = known_prices(bound.prices)
-        return await bound.chat(request)
+        tab = current_tab.get() or Tab()
+        progress = tab.open(known_prices(bound.prices))
+        if tab.room is not None:  # A wrapper may have made the request anew, or be asking again.
+            if tab.room < self.min_output_tokens:
+                return Reply(usage=NOTHING, finish_reason="length")
+            cap = min(tab.room, request.max_output_tokens or tab.room)
+            request = replace(request, max_output_tokens=cap)
+        try:
+            return await bound.chat(request, progress)
+        finally:
+            tab.spend(progress.usage.total_tokens or 0)
 
     def start_run(self) -> "_Bound":
         base_url, key = self.locate()
@@ -157,25 +172,24 @@ class _Bound:
         self._origin = f"{url.host}:{url.port}{url.path} {model.name}"
         self._refused: set[str] = set()
 
-    async def chat(self, request: Request) -> Reply:
+    async def chat(self, request: Request, progress: Progress) -> Reply:
         """Send the lower of the model's own output cap and the request's."""
         own, asked = self.model.max_output_tokens, request.max_output_tokens
         if asked is None or asked >= (own or self._needless_cap):
-            return await self._send(replace(request, max_output_tokens=own))
+            return await self._send(replace(request, max_output_tokens=own), progress)
         try:
-            return await self._send(request)
+            return await self._send(request, progress)
         except ModelError as error:
-            if own or not _objects_to_size(error):
+            if own or not _finds_too_large(error, asked):
                 raise
             objection = error
         # The model can't write that much, so it stays within the limit with no cap at all.
-        reply = await self._send(replace(request, max_output_tokens=None))
+        reply = await self._send(replace(request, max_output_tokens=None), progress)
         if objection.kind == "invalid_request":  # An overflow says nothing of shorter prompts.
-            largest = _LARGEST_CAP.search(objection.message)
-            self._needless_cap = min(asked, int(largest[1])) if largest else asked
+            self._needless_cap = _largest_cap(objection) or asked
         return reply
 
-    async def _send(self, request: Request) -> Reply:
+    async def _send(self, request: Request, progress: Progress) -> Reply:
         model = self.model
         streamed = request.on_delta is not None if model.stream is None else bool(model.stream)
         silence_s = model.idle_timeout_s if streamed else model.reply_timeout_s
@@ -185,7 +199,7 @@ class _Bound:
             body = {"model": model.name, **model.encode(request, wire), **self._settings}
             if streamed:
                 body["stream"] = True
-            reader = model.reader(wire.origin, streamed, request)
+            reader = model.reader(wire.origin, streamed, request, progress)
             try:
                 reply = await transport.post(self._endpoint, _json.dumps(body), reader, silence_s)
             except ModelError as error:
@@ -199,8 +213,20 @@ class _Bound:
                 return reply
 
 
+def _finds_too_large(error: ModelError, cap: int) -> bool:
+    """The same words may refuse a cap as too small, and that one must not be dropped."""
+    if error.kind == "invalid_request" and cap <= (_largest_cap(error) or _EVERY_MODEL_CAN_WRITE):
+        return False
+    return _objects_to_size(error)
+
+
+def _largest_cap(error: ModelError) -> int | None:
+    found = _LARGEST_CAP.search(error.message)
+    return int(found[1]) if found else None
+
+
 def _objects_to_size(error: ModelError) -> bool:
-    """Say whether a server turned a request down, unbilled, for asking too long a reply."""
+    """Say whether a server turned a request down, unbilled, over the length of reply it allows."""
     complaint = error.message.lower()
     too_large = error.kind == "invalid_request" and "token" in complaint
     return error.usage is None and (

@@ -6,7 +6,8 @@ from typing import Any
 
 from ...messages import ToolCall
 from ...usage import Usage
-from ..protocol import Progress, Reply, Request
+from ..protocol import Reply, Request
+from ..tab import Progress
 from ..tokens import delta_tokens
 
 Json = dict[str, Any]
@@ -20,10 +21,10 @@ class Reader(ABC):
 
     ended = False
 
-    def __init__(self, origin: str, streamed: bool, request: Request) -> None:
+    def __init__(self, origin: str, streamed: bool, request: Request, progress: Progress) -> None:
         self.streamed = streamed
         self.cap = request.max_output_tokens
-        self.progress = request.progress or Progress()
+        self.progress = progress
         self._origin = origin
         self._on_delta = request.on_delta
         self._started = monotonic()

@@ -9,6 +9,7 @@ import aiohttp
 from yarl import URL
 
 from ... import _json
+from ...usage import NOTHING
 from ..protocol import ModelError, Reply
 from . import errors, pools
 from .reader import Reader
@@ -38,7 +39,8 @@ class Endpoint(NamedTuple):
 async def post(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: float) -> Reply:
     """Send a request and read the reply. Every fault is a `ModelError` with no credential in it."""
     accepted = False
-    session = await pools.session()
+    session, progress = await pools.session(), reader.progress
+    progress.usage = reader.spent()
     try:
         async with (
             asyncio.timeout(idle_s) as idle,
@@ -61,7 +63,9 @@ async def post(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: float) -
                 whole = await _read(response, MAX_BODY_BYTES)
                 _check_size(len(whole))
                 reader.whole(_json.loads(whole))
-            return reader.reply()
+            reply = reader.reply()
+            progress.usage = reply.usage or progress.usage
+            return reply
     except ModelError as caught:
         error = caught
     except aiohttp.ClientSSLError as caught:
@@ -78,6 +82,7 @@ async def post(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: float) -
     for secret in endpoint.secrets:  # Before any cut, which could leave half of one behind.
         message = message.replace(secret, "[redacted]")
     usage = error.usage or (reader.spent() if accepted else None)
+    progress.usage = usage or NOTHING
     raise ModelError(error.kind, message[:2000], retry_after=error.retry_after, usage=usage)
 
 

@@ -1,0 +1,40 @@
+"""What an attempt runs up with providers, kept where no wrapper model can lose it."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from ..usage import NOTHING, Usage
+from .prices import Pricer
+
+
+@dataclass(slots=True)
+class Progress:
+    """One request to a provider, kept current in case it is cut short.
+
+    `usage` is `NOTHING` while the provider can't bill for it, and then what it has reported.
+    `output_tokens` is about how much has arrived.
+    """
+
+    prices: Pricer | None = None
+    usage: Usage = NOTHING
+    output_tokens: int = 0
+
+
+@dataclass(slots=True)
+class Tab:
+    """`room` is how many tokens the limits leave for a reply, if that is few enough to matter."""
+
+    room: int | None = None
+    requests: tuple[Progress, ...] = ()
+
+    def open(self, prices: Pricer | None = None) -> Progress:
+        self.requests += (Progress(prices),)
+        return self.requests[-1]
+
+    def spend(self, tokens: int) -> None:
+        """Leave less room for any further request of the same attempt."""
+        if self.room is not None:
+            self.room -= tokens
+
+
+current_tab: ContextVar[Tab | None] = ContextVar("beam_agent.tab", default=None)

@@ -27,7 +27,7 @@ from .._runtime.forks import after_fork
 from ..storage import Store, budgets
 from ..telemetry import unique_id
 from .accounts import Account, Claim
-from .amounts import UNLIMITED, ZERO, Amount, Grant, allot
+from .amounts import UNLIMITED, ZERO, Amount, Grant
 from .limits import MS, Breach
 
 _ROUND_SIZE = 500
@@ -117,7 +117,7 @@ class StoredAccount(Account):
             claims = [claim for claim in islice(self._queue, _ROUND_SIZE) if not claim.settled]
         held, holds = Amount(*budgets.held(connection, self._name)) if claims else ZERO, []
         for claim in claims:
-            if (verdict := allot(claim.quote, claim.limit, spent, held)) is None:
+            if (verdict := self._allot(claim, spent, held)) is None:
                 round.must_wait = True
                 break
             round.verdicts.append((claim, verdict, id := unique_id()))
@@ -162,8 +162,9 @@ def _storable(amount: Amount) -> Amount:
 
 
 def _store_the_rest() -> None:
-    deadline = monotonic() + _EXIT_SECONDS
+    latest = monotonic() + _EXIT_SECONDS
     for account in list(_accounts.values()):
+        deadline = min(latest, monotonic() + account._store.patience_s())
         while (owed := account.spent.minus(account._stored)) != ZERO and monotonic() < deadline:
             sleep(0.01)
         if owed != ZERO:

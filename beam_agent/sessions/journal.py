@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from weakref import WeakSet
@@ -26,6 +26,7 @@ class Turnstile:
     async def admit(self) -> AsyncIterator[None]:
         ticket = asyncio.get_running_loop().create_future()
         with self._lock:
+            self.pass_over_closed()
             self._queue.append(ticket)
             must_wait = len(self._queue) > 1
         try:
@@ -34,6 +35,12 @@ class Turnstile:
             yield
         finally:
             self._leave(ticket)
+
+    def pass_over_closed(self) -> None:
+        """Let the next task in, if the one inside will never leave, since its loop has closed."""
+        with self._lock:
+            if self._queue and self._queue[0].get_loop().is_closed():
+                self._leave(self._queue[0])
 
     def _leave(self, ticket: "asyncio.Future[None]") -> None:
         with self._lock, suppress(ValueError):  # Its loop closed, so it was passed over.
@@ -46,6 +53,9 @@ class Turnstile:
 class Journal:
     """Holds a conversation, which only `commit` changes, and only inside a `turn`."""
 
+    commit_unfinished: Callable[[], object] | None = None
+    """Set during a turn. It commits what the run has done, if the turn can't get that far."""
+
     def __init__(self) -> None:
         self.conversation = Conversation()
         self.turnstile = Turnstile()
@@ -55,13 +65,26 @@ class Journal:
     async def turn(self, longest_s: float) -> AsyncIterator[Conversation]:
         """Wait for the turn, which its holder needs for `longest_s` at most."""
         async with self.turnstile.admit():
-            yield self.conversation
+            try:
+                yield self.conversation
+            except asyncio.CancelledError:
+                self._cut_short()
+                raise
+            finally:
+                self.commit_unfinished = None
+
+    def _cut_short(self) -> None:
+        commit, self.commit_unfinished = self.commit_unfinished, None
+        if commit:
+            with suppress(Exception):  # The caller is owed its cancellation, not this error.
+                commit()
 
     async def mark_resuming(self) -> None:
         """Make sure that nobody resumes the suspended run again, whatever becomes of this turn."""
         self.conversation = replace(self.conversation, resuming=True)
 
-    async def commit(self, before: Conversation, run: Run, added: list[Message]) -> None:
+    def commit(self, before: Conversation, run: Run, added: list[Message]) -> None:
+        """End the turn with this run. Leaving the turn waits until it is saved."""
         self.conversation = before.after(run, added)
 
     async def delete(self) -> None:

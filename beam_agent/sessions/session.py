@@ -1,9 +1,8 @@
 """An agent's conversation with one party."""
 
-import asyncio
 import builtins
 from collections.abc import AsyncGenerator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -169,20 +168,14 @@ class Session:
         listener: Listener | None,
         counts: Callable[[Run], bool],
     ) -> Run:
-        async def save(run: Run) -> Run:
+        def save(run: Run) -> Run:
             if counts(run):
-                await self._journal.commit(before, run, before.loose_ends() + run.new_messages)
+                self._journal.commit(before, run, before.loose_ends() + run.new_messages)
             return run
 
-        try:
-            run = await execution.run(listener)
-        except asyncio.CancelledError:
-            # What a cancelled run had done and spent belongs to the session too.
-            with suppress(Exception):  # The caller is owed its cancellation, not this error.
-                if execution.scope:
-                    await save(execution.snapshot())
-            raise
-        return await save(run)
+        # What a cancelled run had done and spent belongs to the session too.
+        self._journal.commit_unfinished = lambda: execution.scope and save(execution.snapshot())
+        return save(await execution.run(listener))
 
     def __repr__(self) -> str:
         return f"Session(id={self.id!r}, turns={self._journal.conversation.turns})"

@@ -2,20 +2,31 @@
 
 import asyncio
 import random
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import lru_cache, partial
+from threading import RLock
+from time import monotonic
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from sqlalchemy import Connection
 
+from .._runtime import chores
+from .._runtime.drains import on_drain
+from .._runtime.exits import at_exit
+from .._runtime.forks import after_fork
 from ..agent.run import Run
 from ..messages import Message
 from ..storage import Store, StoreError, sessions
 from ..storage.leases import renewing
 from ..storage.schema import check_key
+from ..storage.shutdown import outliving_uvicorn
+from ..storage.store import outcome
 from .conversation import Conversation
 from .journal import Journal
 from .metrics import SessionMetrics
@@ -24,6 +35,7 @@ from .records import catch_up, decode_metrics, encode
 LEASE_SECONDS = 10.0
 """How long a dead process keeps others from its session. A live one renews in good time."""
 
+_T = TypeVar("_T")
 _in_use: "WeakValueDictionary[tuple[Store, str], StoredJournal]" = WeakValueDictionary()
 
 
@@ -33,75 +45,193 @@ def journal_of(store: Store, id: str) -> "StoredJournal":
     return _in_use.setdefault((store, id), StoredJournal(store, id))
 
 
-class StoredJournal(Journal):
-    _lease: sessions.Lease
-    _saving = _marking = False
-    _stuck: sessions.Lease | None = None
+@dataclass(slots=True, eq=False)
+class _Turn:
+    lease: sessions.Lease
+    task: "asyncio.Task[object]"
+    earlier_cancellations: int
+    began: float = field(default_factory=monotonic)
+    saved: tuple[Run, Conversation] | None = None
+    last_write: "Future[None] | None" = None
+    """The save or else the release. Either frees the lease, and outlasts the task and its loop."""
 
+
+class StoredJournal(Journal):
     def __init__(self, store: Store, id: str) -> None:
         super().__init__()
         self._store = store
         self._id = id
+        # Leases that may still be held, after a write that failed. The next one frees them first.
+        self._unreleased: deque[sessions.Lease] = deque(maxlen=16)
 
     async def refresh(self) -> None:
+        if any(lease.marking for lease in list(self._unreleased)):
+            await self._when_free(lambda _: True, self._store.write)
         known = self.conversation
-        found = await self._store.read(lambda db: catch_up(db, known, sessions.head(db, self._id)))
+
+        def read(connection: Connection) -> Conversation:
+            return catch_up(connection, known, sessions.head(connection, self._id))
+
+        found = await self._store.read(read, create=True)
         if self.conversation is known:
             self.conversation = found
 
     @asynccontextmanager
     async def turn(self, longest_s: float) -> AsyncIterator[Conversation]:
-        async with self.turnstile.admit():
-            lease = self._lease = sessions.Lease(self._id, LEASE_SECONDS, self._stuck)
-            self._saving = self._marking = False
-            before = self.conversation = await self._take(lease)
-            try:
+        async with self._admit() as lease:
+            with outliving_uvicorn():
+                turn = await self._begin(lease)
                 with renewing(self._store, lease.renew, lease.seconds, longest_s):
-                    yield before
-            except (Exception, asyncio.CancelledError):
-                await self._release(lease)
-                raise
-            await self._release(lease)
-
-    async def _release(self, lease: sessions.Lease) -> None:
-        if not self._saving:  # A save outlasts cancellation, and releases the lease as it lands.
-            try:
-                # A mark that nobody saw through may have landed, though no tool has started.
-                await self._store.write(partial(lease.release, unmark=self._marking), durable=False)
-            except StoreError:
-                self._stuck = lease
+                    try:
+                        yield self.conversation
+                    except BaseException as error:
+                        self._end(turn)
+                        if isinstance(error, Exception | asyncio.CancelledError):
+                            with suppress(StoreError):
+                                await self._await_last_write(turn)
+                        raise
+                    self.commit_unfinished = None
+                    self._end(turn)
+                    await self._await_last_write(turn)
 
     async def mark_resuming(self) -> None:
-        self._marking = True
-        await self._store.write(self._lease.mark_resuming)
-        self._marking = False
+        lease = _open[self].lease
+        lease.marking = True
+        await self._store.write(lease.mark_resuming)
+        lease.marking = False
         await super().mark_resuming()
 
-    async def commit(self, before: Conversation, run: Run, added: list[Message]) -> None:
-        after = before.after(run, added)
+    def commit(self, before: Conversation, run: Run, added: list[Message]) -> None:
+        turn, after, self.commit_unfinished = _open[self], before.after(run, added), None
         try:
-            write = partial(self._lease.commit, *encode(after, run, added))
-            self._saving = True
-            await self._store.write(write)
+            write = partial(turn.lease.commit, *encode(after, run, added))
         except StoreError as error:
-            self._saving, error.run = False, run
+            error.run = run
             raise
-        self.conversation = after
+        turn.saved, turn.last_write = (run, after), self._store.write_soon(write)
+        lease = turn.lease
+        turn.last_write.add_done_callback(lambda job: job.exception() and self._release(lease))
 
     async def delete(self) -> None:
-        async with self.turnstile.admit():
-            await self._store.write(partial(sessions.delete, self._id))
+        async with self._admit() as lease:
+            await self._when_free(lease.delete, self._store.erase)
             self.conversation = Conversation()
 
-    async def _take(self, lease: sessions.Lease) -> Conversation:
+    @asynccontextmanager
+    async def _admit(self) -> AsyncIterator[sessions.Lease]:
+        asked = monotonic()
+        async with self.turnstile.admit():
+            self._end_if_stranded()
+            self._store.check_queued(since=asked)
+            yield sessions.Lease(self._id, LEASE_SECONDS)
+
+    async def _when_free(
+        self, work: Callable[[Connection], _T | None], write: Callable[..., Awaitable[_T | None]]
+    ) -> _T:
+        """Repeat `work` until it has a result, which it lacks while another holds the lease."""
+
+        def attempt(stale: list[sessions.Lease], connection: Connection) -> _T | None:
+            for lease in stale:
+                lease.release(connection)
+            return work(connection)
+
+        pause = 0.002
+        while not (result := await write(partial(attempt, stale := list(self._unreleased)))):
+            await asyncio.sleep(random.uniform(0, pause := min(2 * pause, 0.1)))
+        for lease in stale:
+            self._forget(lease)
+        return result
+
+    async def _begin(self, lease: sessions.Lease) -> _Turn:
         def take(connection: Connection) -> Conversation | None:
             head = lease.take(connection)
             return None if head is None else catch_up(connection, self.conversation, head)
 
-        pause = 0.002
-        while not (found := await self._store.write(take, durable=False, undo=lease.release)):
-            await asyncio.sleep(random.uniform(0, pause := min(2 * pause, 0.1)))
-        return found
+        try:
+            write = partial(self._store.write, durable=False, undo=lease.release)
+            self.conversation = await self._when_free(take, write)
+        except StoreError:
+            self._unreleased.append(lease)
+            raise
+        task = asyncio.current_task()
+        assert task is not None
+        turn = _open[self] = _Turn(lease, task, task.cancelling())
+        chores.add(self._end_if_stranded)
+        return turn
+
+    def _end(self, turn: _Turn) -> None:
+        """Start the turn's last write, once, from any thread."""
+        with _ending:
+            if _open.get(self) is not turn:
+                return
+            try:
+                self._cut_short()
+                turn.last_write = turn.last_write or self._release(turn.lease)
+            finally:
+                chores.remove(self._end_if_stranded)
+                del _open[self]
+
+    def _end_if_stranded(self, exiting: bool = False) -> None:
+        """End a turn whose task will never run again."""
+        if turn := _open.get(self):
+            loop = turn.task.get_loop()
+            if loop.is_closed() or (exiting and not loop.is_running()):
+                self._end(turn)
+                self.turnstile.pass_over_closed()
+
+    async def _await_last_write(self, turn: _Turn) -> None:
+        if turn.last_write is None:
+            return
+        if turn.saved is None:
+            with suppress(StoreError):
+                self._store.check_queued(since=turn.began)  # One timeout is enough for a turn.
+                await outcome(turn.last_write)
+            return
+        run, after = turn.saved
+        try:
+            await outcome(turn.last_write)
+        except StoreError as error:
+            error.run = run
+            raise
+        self.conversation = after
+
+    def _release(self, lease: sessions.Lease) -> "Future[None]":
+        self._unreleased.append(lease)
+        job = self._store.write_soon(lease.release, durable=False)
+        job.add_done_callback(lambda _: None if job.exception() else self._forget(lease))
+        return job
+
+    def _forget(self, lease: sessions.Lease) -> None:
+        with suppress(ValueError, IndexError):  # Another thread was first.
+            self._unreleased.remove(lease)
+
+
+_open: dict[StoredJournal, _Turn] = {}
+_ending = RLock()
+
+
+def _no_save_is_to_come() -> bool:
+    """Say whether every turn that was cancelled, or has lost its loop, has queued its save."""
+    return not any(
+        turn.task.cancelling() > turn.earlier_cancellations or turn.task.get_loop().is_closed()
+        for turn in list(_open.values())
+    )
+
+
+def _end_stranded_turns() -> None:
+    for journal in list(_open):
+        journal._end_if_stranded(exiting=True)
+
+
+on_drain(_no_save_is_to_come)
+at_exit(_end_stranded_turns)
+
+
+@after_fork
+def _leave_the_turns_to_the_parent() -> None:
+    global _ending
+    _ending = RLock()
+    _open.clear()
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,5 @@
 """All that differs between SQLite and PostgreSQL."""
 
-import math
 import os
 import sqlite3
 import time
@@ -14,18 +13,24 @@ from sqlalchemy import URL, Connection, Engine, create_engine, event, func, sele
 from .._checks import needs_extra
 from .._text import one_line
 from .errors import StoreError
-from .urls import timeout_of
+from .stalls import Stalls
 
-Mode = Literal["read", "write", "unsynced"]
+Mode = Literal["read", "open", "write", "unsynced", "erase"]
+"""Of the two that only read, "open" creates a store that is missing."""
+READING = ("read", "open")
+
+_LARGEST_REBUILT_BYTES = 64 << 20  # Other writers wait for a rebuild, about a second at this size.
+_OTHERS_TABLES = """SELECT 1 FROM sqlite_master
+    WHERE type = 'table' AND name NOT GLOB 'beam_agent_*' AND name NOT GLOB 'sqlite_*'"""
 
 
 class SQLite:
     connections = 4
 
-    def __init__(self, url: URL, read_only: bool) -> None:
+    def __init__(self, url: URL, read_only: bool, stalls: Stalls) -> None:
         self._url = url
         self._path = Path(str(url.database))
-        self._timeout = timeout_of(url)
+        self._timeout = stalls.timeout_s
         self._read_only = read_only
         self._inode: int | None = None
         # SQLite's own wait for its one writer is a sleep and a retry, so threads queue here.
@@ -36,21 +41,34 @@ class SQLite:
             self._url, creator=self._connect, pool_size=self.connections, pool_use_lifo=True
         )
 
-    def _connect(self) -> sqlite3.Connection:
+    def exists(self) -> bool:
+        """Raise if the path could never be a store."""
         if self._path.is_dir():
             raise StoreError("it is a directory")
         if self._read_only and not self._path.exists():
             raise StoreError("there is no such file")
         if not self._path.parent.is_dir():
             raise StoreError("its directory doesn't exist")
-        if not self._read_only:
-            with suppress(FileExistsError):
-                self._path.resolve().touch(0o600, exist_ok=False)
+        return self._path.exists()
+
+    def create(self) -> None:
+        with suppress(FileExistsError):
+            self._path.resolve().touch(0o600, exist_ok=False)
+
+    def _connect(self) -> sqlite3.Connection:
         self._inode = self._path.stat().st_ino
         uri = f"{self._path.as_uri()}?mode={'ro' if self._read_only else 'rw'}"
-        return sqlite3.connect(
+        driver = sqlite3.connect(
             uri, timeout=self._timeout, isolation_level=None, check_same_thread=False, uri=True
         )
+        try:
+            driver.execute("PRAGMA secure_delete=ON").close()
+            # Opens the log's files now, while a shortage of descriptors can be waited out.
+            driver.execute("PRAGMA schema_version").close()
+        except BaseException:
+            driver.close()
+            raise
+        return driver
 
     def file_replaced(self) -> bool:
         """Say whether the open file was deleted or replaced, so that writes to it would vanish."""
@@ -60,10 +78,10 @@ class SQLite:
             return True
 
     def begin(self, driver: Any, mode: Mode) -> None:
-        if mode == "read":
+        if mode in READING:
             driver.execute("BEGIN")
         else:
-            driver.execute(f"PRAGMA synchronous={'FULL' if mode == 'write' else 'NORMAL'}")
+            driver.execute(f"PRAGMA synchronous={'NORMAL' if mode == 'unsynced' else 'FULL'}")
             driver.execute("BEGIN IMMEDIATE")
 
     def lock_schema(self, connection: Connection) -> None:
@@ -81,6 +99,30 @@ class SQLite:
                     raise
                 time.sleep(0.01)
 
+    def scrub(self, driver: Any) -> None:
+        """Remove from the files what is left of deleted rows."""
+        # `secure_delete` has zeroed them, but misses the odd copy left by a row's move to another
+        # page. Only a rebuild removes those, and it may renumber the rows of others' tables.
+        small = self._path.stat().st_size <= _LARGEST_REBUILT_BYTES
+        if small and not driver.execute(_OTHERS_TABLES).fetchall():
+            with self.writing:
+                driver.execute("VACUUM")
+        # In short tries, since emptying the log keeps writers out while it waits for readers.
+        deadline = time.monotonic() + self._timeout
+        driver.execute("PRAGMA busy_timeout=100").close()
+        try:
+            while time.monotonic() < deadline:
+                with self.writing:
+                    if not driver.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]:
+                        return
+                time.sleep(0.05)
+        finally:
+            driver.execute(f"PRAGMA busy_timeout={round(self._timeout * 1000)}").close()
+        raise StoreError("the rows are deleted, but a reader keeps them in the log; delete again")
+
+    def is_timeout(self, error: BaseException) -> bool:
+        return getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
+
     def explain(self, error: BaseException) -> str:
         # SQLite's messages name tables and columns; Python's own may quote a value.
         return str(error) if hasattr(error, "sqlite_errorcode") else type(error).__name__
@@ -90,17 +132,18 @@ class PostgreSQL:
     connections = 8
     _SCHEMA_LOCK = int.from_bytes(b"beamagnt")
 
-    def __init__(self, url: URL, read_only: bool) -> None:
+    def __init__(self, url: URL, read_only: bool, stalls: Stalls) -> None:
         self._read_only = read_only
-        self._timeout_ms = math.ceil(timeout_of(url) * 1000)
-        # Without these, a server that vanishes holds a thread for as long as TCP cares to.
+        self._stalls = stalls
+        hosts = ",".join(url.normalized_query.get("host", ())).count(",") + 1
         defaults = {
             "application_name": os.environ.get("PGAPPNAME", "beam-agent"),
             "client_encoding": "utf8",
-            "connect_timeout": str(math.ceil(timeout_of(url))),
+            # A share for each host, so that a silent one leaves time to try the next.
+            "connect_timeout": str(max(2, int(stalls.longest_silence_s / hosts))),
             "keepalives_idle": "10",
             "keepalives_interval": "5",
-            "tcp_user_timeout": str(max(self._timeout_ms, 10_000)),
+            "tcp_user_timeout": str(round(max(stalls.timeout_s, 10) * 1000)),
         }
         self._url = url.set(query={**defaults, **url.query}).difference_update_query(["timeout"])
         self.writing: AbstractContextManager[object] = nullcontext()
@@ -109,24 +152,35 @@ class PostgreSQL:
         with needs_extra("postgres"):
             import psycopg
 
-        self._levels = psycopg.IsolationLevel
+        from .watched import Server
+
+        self._psycopg, self._server = psycopg, Server(self._stalls)
         engine = create_engine(
             self._url, pool_size=self.connections, pool_use_lifo=True, pool_pre_ping=True
         )
-        event.listen(engine, "connect", self._limit_lock_waits)
+        event.listen(engine, "do_connect", lambda *given: self._server.connect(given[-1]))
+        event.listen(engine, "handle_error", self._spare_a_silent_server)
         return engine
 
-    def _limit_lock_waits(self, driver: Any, _: object) -> None:
-        driver.execute(f"SET lock_timeout = {self._timeout_ms}")
-        driver.commit()
+    def _spare_a_silent_server(self, context: Any) -> None:
+        """Keep the pool from connecting again after a failed ping, and waiting a second time."""
+        if context.is_pre_ping and self._stalls.is_silent():
+            context.is_disconnect = False
+
+    def exists(self) -> bool:
+        return True
+
+    def create(self) -> None:
+        """The database itself is for the server's owner to create."""
 
     def file_replaced(self) -> bool:
         return False
 
     def begin(self, driver: Any, mode: Mode) -> None:
-        reading = mode == "read"
+        self._server.end_orphans(driver)
+        reading = mode in READING
         driver.read_only = reading or self._read_only
-        levels = self._levels
+        levels = self._psycopg.IsolationLevel
         driver.isolation_level = levels.REPEATABLE_READ if reading else levels.READ_COMMITTED
         if mode == "unsynced":
             driver.execute("SET LOCAL synchronous_commit = off")
@@ -137,7 +191,16 @@ class PostgreSQL:
     def configure(self, driver: Any) -> None:
         """Change nothing: a server's settings are for its owner to choose."""
 
+    def scrub(self, driver: Any) -> None:
+        """Leave it to the server's own vacuum."""
+
+    def is_timeout(self, error: BaseException) -> bool:
+        errors = self._psycopg.errors
+        return isinstance(error, errors.LockNotAvailable | errors.ConnectionTimeout)
+
     def explain(self, error: BaseException) -> str:
+        if isinstance(error, self._psycopg.errors.ConnectionTimeout):
+            return "the server doesn't answer"
         state = getattr(error, "sqlstate", None) or ""
         if state == "55P03":
             return "the database is locked"

@@ -8,16 +8,20 @@ from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from queue import Empty, SimpleQueue
 from threading import Lock
-from time import monotonic
+from time import monotonic, sleep
 from typing import TypeVar
 
-from sqlalchemy import Connection, Engine, make_url
+from sqlalchemy import Connection, Engine, StaticPool, create_engine, make_url
 from sqlalchemy.exc import SQLAlchemyError, StatementError
 
+from .._runtime.drains import on_drain
+from .._runtime.exits import at_exit
 from .._runtime.forks import after_fork
 from . import migrations
-from .backends import Mode, PostgreSQL, SQLite
+from .backends import READING, Mode, PostgreSQL, SQLite
 from .errors import StoreError
+from .shortages import outwait
+from .stalls import Stalls
 from .threads import Threads
 from .urls import shown, timeout_of
 
@@ -25,22 +29,26 @@ _T = TypeVar("_T")
 
 
 class Database:
-    """Cheap to make on an event loop: the driver loads with the first transaction."""
+    """Cheap to make on an event loop: the driver loads with the first transaction.
+
+    Work may queue for as long as the work before it makes progress. What has a deadline is each
+    wait for a lock, a connection or an answer, and the queue fails with the wait that passes it.
+    """
 
     _engine: Engine
-    _driver_errors: tuple[type[Exception], ...] = ()
+    _database_errors: tuple[type[Exception], ...] = ()
     _closer: "weakref.finalize[..., Database] | None" = None
 
     def __init__(self, address: str, read_only: bool) -> None:
         url = make_url(address)
-        self.backend = (SQLite if url.drivername == "sqlite" else PostgreSQL)(url, read_only)
+        self.stalls = Stalls(timeout_of(url))
+        kind = SQLite if url.drivername == "sqlite" else PostgreSQL
+        self.backend = kind(url, read_only, self.stalls)
         self.threads = Threads(self.backend.connections)
         self._name = shown(url)
-        self._timeout = timeout_of(url)
         self._read_only = read_only
         self._ready = False
         self._preparing = Lock()
-        self._last_timeout = (0.0, "")
         self._paused = 0
         self._slots: SimpleQueue[None] = SimpleQueue()  # A token for each free connection.
         for _ in range(self.backend.connections):
@@ -48,69 +56,109 @@ class Database:
         _open.add(self)
 
     def submit(self, work: Callable[[Connection], _T], mode: Mode) -> Future[_T]:
-        return self.threads.submit(functools.partial(self.transact, work, mode, monotonic()))
+        job = functools.partial(self.transact, work, mode, monotonic())
+        return self.threads.submit(job, writes=mode not in READING)
 
     def transact(self, work: Callable[[Connection], _T], mode: Mode, asked: float = 0) -> _T:
         """Run `work` in one transaction. `asked` is when it was submitted, if it was."""
         asked = asked or monotonic()
         self._slots.get()
         try:
-            with nullcontext() if mode == "read" else self.backend.writing:
-                return self._attempt(work, mode, asked)
+            if not self._ready or self.backend.file_replaced():
+                with self._preparing:
+                    if not self._attempt(asked, lambda: self._prepare(create=mode != "read")):
+                        return self._attempt(asked, lambda: self._read_absent(work))
+            with nullcontext() if mode in READING else self.backend.writing:
+                result = self._attempt(asked, lambda: self._run(work, mode))
+            if mode == "erase" and result:
+                self._attempt(asked, self._scrub)
+            return result
         finally:
             self._slots.put(None)
 
-    def _attempt(self, work: Callable[[Connection], _T], mode: Mode, asked: float) -> _T:
-        # Work that queued behind a timeout fails with it, instead of waiting as long again.
-        timed_out, message = self._last_timeout
-        if asked < timed_out:
+    def check_queued(self, asked: float) -> None:
+        """Fail work that queued behind a timeout, instead of letting it wait as long again."""
+        if message := self.stalls.timeout_since(asked):
             raise StoreError(message)
-        started = monotonic()
+
+    def _attempt(self, asked: float, step: Callable[[], _T]) -> _T:
+        self.check_queued(asked)
         try:
-            if not self._ready or self.backend.file_replaced():
-                self._prepare()
-            return self._run(work, mode)
-        except StatementError as error:
-            cause = self.backend.explain(error.orig or error)
-        except self._driver_errors as error:
-            cause = self.backend.explain(error)
+            return step()
+        except self._database_errors as error:
+            inner = getattr(error, "orig", None) or error
+            cause, timed_out = self.backend.explain(inner), self.backend.is_timeout(inner)
         except SQLAlchemyError as error:
-            cause = type(error).__name__
+            cause, timed_out = type(error).__name__, False
         except OSError as error:
             cause = error.strerror or type(error).__name__
+            timed_out = isinstance(error, TimeoutError)
         except StoreError as error:
-            cause = str(error)
+            cause, timed_out = str(error), False
         # Raised out here, so that it keeps no hold of an exception that quotes the statement.
         message = f"can't use the store {self._name}: {cause}"
-        if monotonic() - started >= self._timeout * 0.9:
-            self._last_timeout = monotonic(), message
+        if timed_out:
+            self.stalls.timed_out(message)
         raise StoreError(message)
 
     def _run(self, work: Callable[[Connection], _T], mode: Mode) -> _T:
-        with self._engine.connect() as connection, connection.begin():
+        with self._patiently(self._engine.connect) as connection, connection.begin():
             self.backend.begin(connection.connection.dbapi_connection, mode)
-            return work(connection)
+            result = work(connection)
+        if mode not in READING:
+            self.stalls.wrote()
+        return result
 
-    def _prepare(self) -> None:
-        with self._preparing:
-            if self._closer is None:
-                self._engine = self.backend.make_engine()
-                self._driver_errors = (self._engine.dialect.loaded_dbapi.Error,)
-                self._closer = weakref.finalize(self, self._engine.dispose)
-            if self._ready and self.backend.file_replaced():
-                self._ready = False
-                self._engine.dispose()
-            if self._ready:
-                return
-            version = self._run(migrations.version_of, "read")
-            if self._read_only:
-                migrations.check_readable(version)
-            else:
-                with self._engine.connect() as connection:
-                    self.backend.configure(connection.connection.dbapi_connection)
-                if version != migrations.latest():
-                    self._run(self._migrate, "write")
-            self._ready = True
+    def _patiently(self, step: Callable[[], _T]) -> _T:
+        return outwait(self.stalls.timeout_s, step)
+
+    def _scrub(self) -> None:
+        with self._patiently(self._engine.connect) as connection:
+            self.backend.scrub(connection.connection.dbapi_connection)
+
+    def _prepare(self, create: bool) -> bool:
+        """Bring the tables up to date. Return False if there are none, and none are to be made."""
+        if self._closer is None:
+            self._engine = self._patiently(self.backend.make_engine)
+            self._database_errors = StatementError, self._engine.dialect.loaded_dbapi.Error
+            self._closer = weakref.finalize(self, self._engine.dispose)
+        if self.backend.file_replaced():
+            self._ready = False
+            self._engine.dispose()
+        if self._ready:
+            return True
+        if not self.backend.exists():
+            if not create:
+                return False
+            self._patiently(self.backend.create)
+        self._patiently(migrations.latest)
+        version = self._run(migrations.version_of, "read")
+        if self._read_only:
+            migrations.check_readable(version)
+        elif version is None and not create:
+            return False
+        else:
+            with self._engine.connect() as connection:
+                self.backend.configure(connection.connection.dbapi_connection)
+            if version != migrations.latest():
+                self._patiently(lambda: self._run(self._migrate, "write"))
+        self._ready = True
+        return True
+
+    def _read_absent(self, work: Callable[[Connection], _T]) -> _T:
+        """Read a store that has no tables yet as if they were there, and empty."""
+        with suppress(StatementError), self._empty.connect() as connection:
+            return work(connection)
+        return self._run(work, "read")  # It wants something other than our tables.
+
+    @functools.cached_property
+    def _empty(self) -> Engine:
+        shared = {"check_same_thread": False}  # Used only under `_preparing`.
+        engine = create_engine("sqlite://", poolclass=StaticPool, connect_args=shared)
+        weakref.finalize(self, engine.dispose)
+        with engine.begin() as connection:
+            migrations.upgrade(connection)
+        return engine
 
     def _migrate(self, connection: Connection) -> None:
         self.backend.lock_schema(connection)
@@ -125,7 +173,7 @@ class Database:
         """Wait for the transactions under way, admit no more, and close every connection."""
         with suppress(Empty):
             for _ in range(self.backend.connections):
-                self._slots.get(timeout=self._timeout)
+                self._slots.get(timeout=self.stalls.timeout_s)
                 self._paused += 1
         if self._closer is not None:
             self._engine.dispose()
@@ -137,10 +185,18 @@ class Database:
             self._slots.put(None)
 
 
+def finish_writes() -> None:
+    """Wait for the queued writes, except those of a database that has stalled."""
+    while any(each.threads.writes and each.stalls.patience_s() for each in list(_open)):
+        sleep(0.005)
+
+
 database = functools.lru_cache(maxsize=64)(Database)
 _open: "weakref.WeakSet[Database]" = weakref.WeakSet()
 _inherited: list[Database] = []
 _pausing = Lock()
+at_exit(finish_writes)
+on_drain(lambda: not any(each.threads.writes for each in list(_open)))
 
 
 def _before_fork() -> None:

@@ -3,18 +3,22 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
+from time import monotonic
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection
 
+from .._runtime.drains import on_drain
 from .store import Store
 
 _Item = TypeVar("_Item")
 _T = TypeVar("_T")
-_Waiting = list[tuple[Any, asyncio.Future[Any]]]
+_Waiting = list[tuple[Any, asyncio.Future[Any], float]]
 
 _MAX_GROUP = 500
-_groups: dict[object, tuple[_Waiting, asyncio.Task[None]]] = {}
+_Key = tuple[asyncio.AbstractEventLoop, Store, Callable[..., Any]]
+_groups: dict[_Key, tuple[_Waiting, asyncio.Task[None]]] = {}
+on_drain(lambda: not any(loop.is_running() for loop, *_ in list(_groups)))
 
 
 async def write_grouped(
@@ -23,24 +27,29 @@ async def write_grouped(
     """Return `work`'s result for `item`. It is given many items, and returns a result for each."""
     loop = asyncio.get_running_loop()
     key = loop, store, work
-    if key not in _groups:
-        waiting: _Waiting = []
-        _groups[key] = waiting, loop.create_task(_drain(waiting, store, work, key))
     future: asyncio.Future[_T] = loop.create_future()
-    _groups[key][0].append((item, future))
+    entry = item, future, monotonic()
+    if key in _groups:
+        _groups[key][0].append(entry)
+    else:
+        waiting = [entry]
+        _groups[key] = waiting, loop.create_task(_drain(waiting, key))
     return await future
 
 
-async def _drain(waiting: _Waiting, store: Store, work: Callable[..., Any], key: object) -> None:
+async def _drain(waiting: _Waiting, key: _Key) -> None:
+    _, store, work = key
     try:
+        await asyncio.sleep(0)  # An eager task would get here before it is in `_groups`.
         while group := waiting[:_MAX_GROUP]:
             del waiting[:_MAX_GROUP]
             try:
-                results = await store.write(partial(work, [item for item, _ in group]))
+                store.check_queued(since=group[-1][2])
+                results = await store.write(partial(work, [item for item, *_ in group]))
                 settle: Any = asyncio.Future.set_result
             except Exception as error:
                 results, settle = [error] * len(group), asyncio.Future.set_exception
-            for (_, future), result in zip(group, results, strict=True):
+            for (_, future, _), result in zip(group, results, strict=True):
                 if not future.done():
                     settle(future, result)
     finally:

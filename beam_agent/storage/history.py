@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from time import time_ns
 from typing import Any
 
 from sqlalchemy import (
@@ -31,6 +32,9 @@ RUN_ITSELF = text("id = ''")
 """Picks runs and pipelines, not their steps. It is literal SQL, to match the partial index."""
 
 _CHUNK = 5000
+_DAY_US = 86_400_000_000
+_FOR_EVER = 2**62
+_DEFAULT_RETENTION = {"age_us": 14 * _DAY_US, "runs": 100_000}
 _FIGURES = ("agent", "error", "duration_us", "input_tokens", "output_tokens", "cost_nano_usd")
 _NESTED = text("parent_id IS NOT NULL")
 
@@ -66,6 +70,12 @@ history = Table(
         "beam_agent_history_by_parent", "parent_id", sqlite_where=_NESTED, postgresql_where=_NESTED
     ),
 )
+retention = Table(
+    "beam_agent_history_retention",
+    metadata,
+    Column("name", Key, primary_key=True),
+    Column("value", BigInteger, nullable=False),
+)
 _c = history.c
 _VOUCH = history.update().where(_c.run_id == bindparam("key"), _c.id == "").values(seen_ms=now_ms())
 
@@ -90,14 +100,26 @@ def vouch_for(run_ids: Sequence[str], connection: Connection) -> None:
     connection.execute(_VOUCH, [{"key": id} for id in run_ids])
 
 
-def start_of_newest(count: int, connection: Connection) -> int:
-    """Return when the `count`th newest run began, or 0 if there are fewer."""
+def keep(days: float | None, runs: int | None, connection: Connection) -> None:
+    """Set the store's retention. None leaves a limit as it is."""
+    for name, value in ("age_us", days and days * _DAY_US), ("runs", runs):
+        if value is not None:
+            insert = upsert(connection.dialect.name, retention)
+            row = {"name": name, "value": round(min(value, _FOR_EVER))}
+            connection.execute(insert.on_conflict_do_update(index_elements=["name"], set_=row), row)
+
+
+def forget_some(connection: Connection) -> bool:
+    """Delete rows past the store's retention, few enough to keep no writer waiting.
+
+    Return whether more may remain.
+    """
+    limits = _DEFAULT_RETENTION | {
+        row.name: row.value for row in connection.execute(select(retention))
+    }
     starts = select(_c.started_us).where(_c.kind == "run").order_by(_c.started_us.desc())
-    return connection.scalar(starts.offset(count - 1).limit(1)) or 0
-
-
-def forget_some(before_us: int, connection: Connection) -> bool:
-    """Delete older rows, few enough to keep no writer waiting. Return whether more may remain."""
+    oldest_kept = connection.scalar(starts.offset(limits["runs"] - 1).limit(1)) or 0
+    before_us = max(oldest_kept, time_ns() // 1000 - limits["age_us"])
     old = select(_c.run_id, _c.id).where(_c.kind.in_(KINDS), _c.started_us < before_us)
     chunk = old.limit(_CHUNK).with_for_update(skip_locked=True)
     deletion = history.delete().where(tuple_(_c.run_id, _c.id).in_(chunk))

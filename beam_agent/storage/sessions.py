@@ -50,7 +50,7 @@ _until = now_ms() + bindparam("lease_ms", type_=BigInteger)
 _HEAD = heads.select().where(_this)
 _TAKE = (
     heads.update()
-    .where(_this, (heads.c.held_until_ms < now_ms()) | (heads.c.holder == bindparam("old")))
+    .where(_this, heads.c.held_until_ms < now_ms())
     .values(holder=bindparam("token"), held_until_ms=_until)
     .returning(heads)
 )
@@ -75,36 +75,35 @@ def turns_since(connection: Connection, id: str, seen: int) -> Sequence[Any]:
 
 
 class Lease:
-    """The right to take a session's next turn. It lapses unless it is renewed.
+    """The right to take a session's next turn. It lapses unless it is renewed."""
 
-    It takes over at once from the lease that it `replaces`, which could not be released.
-    """
-
-    def __init__(self, id: str, seconds: float, replaces: "Lease | None" = None) -> None:
+    def __init__(self, id: str, seconds: float) -> None:
         self.seconds = seconds
+        self.marking = False
+        """A mark that nobody saw through may have landed, though no tool has started."""
         self._id = id
-        self._token: str = uuid4().hex
-        self._mine = {"key": id, "token": self._token}
+        self._mine = {"key": id, "token": uuid4().hex}
         self._timed = {**self._mine, "lease_ms": round(seconds * 1000)}
-        self._taking = {**self._timed, "old": replaces._token if replaces else ""}
 
     def take(self, connection: Connection) -> Any:
         """Return the session's head, or None while another holds it."""
-        if taken := connection.execute(_TAKE, self._taking).first():
+        if taken := connection.execute(_TAKE, self._timed).first():
             return taken
         zeros = dict.fromkeys(("turns", "length", "updated_ms", "held_until_ms"), 0)
         new = upsert(connection.dialect.name, heads).values(
             id=self._id, epoch=uuid4().hex, resuming=False
         )
         connection.execute(new.values(zeros).on_conflict_do_nothing())
-        return connection.execute(_TAKE, self._taking).first()
+        return connection.execute(_TAKE, self._timed).first()
 
     def renew(self, connection: Connection) -> None:
         connection.execute(_RENEW, self._timed)
 
-    def release(self, connection: Connection, unmark: bool = False) -> None:
+    def release(self, connection: Connection) -> None:
         connection.execute(heads.delete().where(*_held, heads.c.turns == 0), self._mine)
-        connection.execute(_RELEASE.values(resuming=False) if unmark else _RELEASE, self._mine)
+        connection.execute(
+            _RELEASE.values(resuming=False) if self.marking else _RELEASE, self._mine
+        )
 
     def mark_resuming(self, connection: Connection) -> None:
         _check_held(connection.execute(_RESUME, self._mine).rowcount)
@@ -114,15 +113,18 @@ class Lease:
         _check_held(connection.execute(_ADVANCE, {**self._mine, **head}).rowcount)
         connection.execute(_APPEND, {"session_id": self._id, "number": head["turns"], **turn})
 
+    def delete(self, connection: Connection) -> bool:
+        """Remove the session. Return False while another holds it."""
+        if self.take(connection) is None:
+            return False
+        connection.execute(heads.delete().where(heads.c.id == self._id))
+        connection.execute(turns.delete().where(turns.c.session_id == self._id))
+        return True
+
 
 def _check_held(rows: int) -> None:
     if not rows:
         raise StoreError("the session was deleted, or taken over while this process was stalled")
-
-
-def delete(id: str, connection: Connection) -> None:
-    connection.execute(heads.delete().where(heads.c.id == id))
-    connection.execute(turns.delete().where(turns.c.session_id == id))
 
 
 def listing(connection: Connection, prefix: str, after: str, limit: int | None) -> Sequence[Any]:

@@ -19,9 +19,11 @@ StoreLike: TypeAlias = "Store | str | os.PathLike[str]"
 class Store:
     """An SQLite file or a PostgreSQL database. It holds only its URL, so it pickles and forks.
 
-    The first transaction creates or migrates the tables, unless the store is `read_only`.
+    The first write creates the tables, and until then reads find them empty. Any first transaction
+    migrates them, unless the store is `read_only`.
     `work` gets a connection inside a transaction, which commits if it returns and rolls back if
-    it raises. Whatever goes wrong in the database is a `StoreError`.
+    it raises. Whatever goes wrong in the database is a `StoreError`, after which a write may have
+    committed all the same, if the connection was lost just then.
     """
 
     def __init__(self, url: StoreLike, *, read_only: bool = False) -> None:
@@ -30,6 +32,11 @@ class Store:
         else:
             self._url = urls.parse(url).render_as_string(hide_password=False)
         self._read_only = read_only
+
+    @property
+    def has_password(self) -> bool:
+        """Say whether the URL holds a secret, which a pickle of this store would carry."""
+        return urls.has_password(make_url(self._url))
 
     def read_sync(self, work: Callable[[Connection], _T]) -> _T:
         """Run `work` on one snapshot of the store, in this thread."""
@@ -43,9 +50,9 @@ class Store:
         """
         return self._database.transact(work, "write" if durable else "unsynced")
 
-    async def read(self, work: Callable[[Connection], _T]) -> _T:
-        """`read_sync`, in one of the store's threads."""
-        return await asyncio.wrap_future(self._database.submit(work, "read"))
+    async def read(self, work: Callable[[Connection], _T], *, create: bool = False) -> _T:
+        """`read_sync`, in one of the store's threads. With `create`, it makes a missing store."""
+        return await asyncio.wrap_future(self._database.submit(work, "open" if create else "read"))
 
     async def write(
         self,
@@ -60,20 +67,30 @@ class Store:
         lease, say, that nobody will use.
         """
         job = self.write_soon(work, durable=durable)
-        done = asyncio.get_running_loop().create_future()
-        job.add_done_callback(lambda _: wake(done))
         try:
-            await done
+            return await outcome(job)
         except asyncio.CancelledError:
             if undo is not None:
-                threads = self._database.threads  # Undone only if the write succeeds.
-                threads.submit(lambda: job.exception() or self.write_sync(undo, durable=durable))
+                job.add_done_callback(
+                    lambda _: job.exception() or self.write_soon(undo, durable=durable)
+                )
             raise
-        return job.result()
+
+    async def erase(self, work: Callable[[Connection], bool]) -> bool:
+        """`write` a deletion. If `work` returns True, clear SQLite's files of what it deleted."""
+        return await outcome(self._database.submit(work, "erase"))
 
     def write_soon(self, work: Callable[[Connection], _T], *, durable: bool = True) -> "Future[_T]":
         """Start a `write` from any thread, without waiting for it."""
         return self._database.submit(work, "write" if durable else "unsynced")
+
+    def check_queued(self, since: float) -> None:
+        """Raise the error of a timeout since that `monotonic` time, for a caller with a queue."""
+        self._database.check_queued(since)
+
+    def patience_s(self) -> float:
+        """Return the most that a flush should wait: little, if the store has already stalled."""
+        return self._database.stalls.patience_s()
 
     def close(self) -> None:
         """Close this process's connections. The next transaction opens them again."""
@@ -94,3 +111,11 @@ class Store:
 
     def __repr__(self) -> str:
         return f"Store({str(self)!r})"
+
+
+async def outcome(job: "Future[_T]") -> _T:
+    """Await a write, which goes ahead even if the caller is cancelled."""
+    done = asyncio.get_running_loop().create_future()
+    job.add_done_callback(lambda _: wake(done))
+    await done
+    return job.result()

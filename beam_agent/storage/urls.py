@@ -2,41 +2,60 @@
 
 import math
 import os
+import re
+from contextlib import suppress
 
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
 _DEFAULT_TIMEOUT_S = 10.0
 _FORMS = "a file's path, sqlite:///PATH or postgresql://USER:PASSWORD@HOST/DATABASE"
+_MALFORMED = f"the store's URL is malformed: use {_FORMS}"
+_SECRET_OPTION = re.compile(r"password|secret|scram_\w+_key", re.IGNORECASE)
+# Taken for a path, a mistyped URL would become a file with the password for its name.
+_MISTYPED = re.compile(
+    r"^(sqlite|postgres(ql)?|file)(\+\w+)?:|(dbname|host|password)\s*=|:[^/\\]*@", re.IGNORECASE
+)
+_URL_AS_A_PATH = re.compile(r"(^|/)postgres(ql)?(\+\w+)?:[/\\]", re.IGNORECASE)
+# A bare '@' would make part of the password the host's name, or the name of an option.
+_BARE_AT = re.compile(r"^[^@]*[?&]\w*password=[^@]*@|@[^/]*\?.*@|@.*[?&][^=&]*@")
 
 
 def parse(address: object) -> URL:
     """Return one URL for all spellings of a place. No error repeats `address`, a likely secret."""
     if isinstance(address, os.PathLike):
-        return _sqlite(URL.create("sqlite", database=os.fsdecode(address)))
+        if _URL_AS_A_PATH.search(path := os.fsdecode(address)):
+            raise ValueError("a store's URL has to be a string, not a Path")
+        return _sqlite(URL.create("sqlite", database=path))
     if not isinstance(address, str):
         raise TypeError(f"a store is {_FORMS}, not {type(address).__name__}")
     text = address.strip()
     if "://" not in text:
-        # Taken for a path, a mistyped URL would become a file with the password for its name.
-        if text.lower().startswith(("sqlite:", "postgres:", "postgresql:", "file:")) or any(
-            key in text for key in ("dbname=", "host=", "password=")
-        ):
-            raise ValueError(f"the store's URL is malformed: use {_FORMS}")
+        if _MISTYPED.search(text):
+            raise ValueError(_MALFORMED)
         return _sqlite(URL.create("sqlite", database=text))
-    try:
-        url = make_url(text)
-    except (ArgumentError, ValueError):
-        raise ValueError(f"the store's URL is malformed: use {_FORMS}") from None
+    url = _split(text)
     timeout_of(url)
     backend = url.get_backend_name().lower()
     if backend == "sqlite":
         return _sqlite(url)
     if backend not in ("postgres", "postgresql"):
         raise ValueError(f"a store can't be {backend}: use {_FORMS}")
-    if "@" in f"{url.host}{url.database}":
+    if "@" in f"{url.host}{url.database}" or _is_cut_at_a_bare_at(url, text):
         raise ValueError("the store's URL is malformed: write '@' in a password as %40")
     return url.set(drivername="postgresql+psycopg")
+
+
+def _split(text: str) -> URL:
+    with suppress(ArgumentError, ValueError):  # Their text and their arguments may quote it.
+        (url := make_url(text)).render_as_string(hide_password=False)
+        return url
+    raise ValueError(_MALFORMED)
+
+
+def _is_cut_at_a_bare_at(url: URL, text: str) -> bool:
+    cut = url.password is not None or "?" in (url.username or "")
+    return cut and _BARE_AT.search(text) is not None
 
 
 def _sqlite(url: URL) -> URL:
@@ -60,6 +79,10 @@ def timeout_of(url: URL) -> float:
     if not 0 < seconds <= 86_400:
         raise ValueError("a store's timeout is a number of seconds, above 0 and at most a day")
     return seconds
+
+
+def has_password(url: URL) -> bool:
+    return bool(url.password) or any(_SECRET_OPTION.search(option) for option in url.query)
 
 
 def shown(url: URL) -> str:

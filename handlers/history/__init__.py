@@ -3,13 +3,13 @@
 import os
 from contextlib import AbstractContextManager, suppress
 from functools import partial
-from time import time_ns
+from time import monotonic, time_ns
 from typing import Any
 
 from beam_agent import events, telemetry
 from beam_agent.storage import Store, StoreError, StoreLike, history
 
-from ..toolkit import FLUSH_SECONDS, Ticker, Worker, check_count, check_number
+from ..toolkit import FLUSH_SECONDS, Ticker, Worker, at_exit, check_count, check_number, not_at_exit
 from ._rows import RECORDED, Seen, process_row, to_rows
 
 _USAGE = {events.USAGE_RECORDED.name, events.STAGE_USAGE.name}
@@ -21,28 +21,31 @@ _ENDINGS = {event.name for span in (events.RUN, events.PIPELINE) for event in sp
 def attach(
     store: StoreLike = "history.db",
     *,
-    keep_days: float = 14,
-    keep_runs: int = 100_000,
+    keep_days: float | None = None,
+    keep_runs: int | None = None,
     buffer: int = 50_000,
 ) -> "Recorder":
     """Record runs in `store`, in batches from a thread. Raise `StoreError` if it can't be opened.
 
-    What is older than `keep_days`, or than the newest `keep_runs`, is deleted. At most `buffer`
-    events wait to be written, and any more are dropped.
+    What is older than `keep_days`, or than the newest `keep_runs`, is deleted. The store remembers
+    both for every process, and starts with 14 and 100,000. At most `buffer` events wait to be
+    written, and any more are dropped.
     """
-    check_number("keep_days", keep_days)
-    check_count("keep_runs", keep_runs, minimum=1)
+    if keep_days is not None:
+        check_number("keep_days", keep_days)
+    if keep_runs is not None:
+        check_count("keep_runs", keep_runs, minimum=1)
     check_count("buffer", buffer, minimum=1)
-    return Recorder(Store(store), keep_days, keep_runs, buffer)
+    store = Store(store)
+    store.write_sync(partial(history.keep, keep_days, keep_runs))
+    return Recorder(store, buffer)
 
 
 class Recorder(AbstractContextManager["Recorder"]):
     """The history handler's attachment."""
 
-    def __init__(self, store: Store, keep_days: float, keep_runs: int, buffer: int) -> None:
+    def __init__(self, store: Store, buffer: int) -> None:
         self._store = store
-        self._keep_us = round(keep_days * 86_400e6)
-        self._keep_runs = keep_runs
         self._reset()
         self._prune()
         # The retries last long enough for a database to restart.
@@ -59,6 +62,7 @@ class Recorder(AbstractContextManager["Recorder"]):
         self._attachment = telemetry.attach_many(
             self.id, [*RECORDED, *_USAGE], self._observe, on_detach=self._close
         )
+        at_exit(self._close_early_if_stalled)
 
     @property
     def dropped(self) -> int:
@@ -111,13 +115,21 @@ class Recorder(AbstractContextManager["Recorder"]):
             self._prune()
 
     def _prune(self) -> None:
-        surplus = self._store.read_sync(partial(history.start_of_newest, self._keep_runs))
-        before_us = max(surplus, time_ns() // 1000 - self._keep_us)
-        while self._store.write_sync(partial(history.forget_some, before_us), durable=False):
+        while self._store.write_sync(history.forget_some, durable=False):
             pass
 
     def _close(self) -> None:
+        not_at_exit(self._close_early_if_stalled)
+        deadline = monotonic() + min(FLUSH_SECONDS, self._store.patience_s())
         self._ticker.stop()
-        if self._worker.close() and not self.dropped:
-            with suppress(StoreError):  # The next attach prunes too.
-                self._prune()
+        flushed = self._worker.close(max(0, deadline - monotonic()))
+        with suppress(StoreError, TimeoutError, RuntimeError):  # The next attach prunes too.
+            more = flushed and self._written and not self.dropped
+            while more:
+                pruning = self._store.write_soon(history.forget_some, durable=False)
+                more = pruning.result(deadline - monotonic())
+
+    def _close_early_if_stalled(self) -> None:
+        """Otherwise the worker is closed along with all others, which gives it the full time."""
+        if (patience_s := self._store.patience_s()) < FLUSH_SECONDS:
+            self._worker.close(patience_s)

@@ -48,7 +48,7 @@ _IN_COLUMNS = {
     *(*_SPENDING, "stage", "tool", "guardrail"),
 }
 # From the usage event that the recorder merges into a run's or a stage's end.
-_FROM_USAGE = ("cached_tokens", "reasoning_tokens", "model_time", "tool_time")
+_FROM_USAGE = ("cached_tokens", "cache_write_tokens", "reasoning_tokens", "model_time", "tool_time")
 _ESTIMATES = ("estimated_tokens", "estimated_cost_nano_usd")  # The columns hold only reports.
 _BLANK = dict.fromkeys(("parent_id", "error", "duration_us", "overhead_us", *_SPENDING))
 

@@ -145,6 +145,32 @@ def test_only_the_newest_runs_are_kept(store, monkeypatch):
     assert rows == [("n7", 5), ("n8", 5), ("n9", 5)]
 
 
+def test_retention_belongs_to_the_store(store):
+    def age(days):
+        sql(store, f"UPDATE beam_agent_history SET started_us = started_us - {days * 86400}000000")
+
+    with history.attach(store, keep_days=90):
+        adder().run_sync("go")
+    age(30)
+    history.attach(store).detach()
+    history.attach(store, keep_runs=10**30).detach()
+    assert sql(store, COUNT) == [(1,)]
+    age(61)
+    with history.attach(store):
+        assert sql(store, COUNT) == [(0,)]
+        adder().run_sync("go")
+    age(2)
+    history.attach(store, keep_days=1).detach()
+    assert sql(store, COUNT) == [(0,)]
+
+
+def test_a_runs_row_has_its_cache_writes(sqlite_url):
+    with history.attach(sqlite_url):
+        Agent(ScriptedModel("hi", usage=Usage(10, 5, cache_write_tokens=7))).run_sync("go")
+    [(details,)] = sql(sqlite_url, "SELECT details FROM beam_agent_history WHERE kind = 'run'")
+    assert '"cache_write_tokens":7' in details
+
+
 def test_old_runs_go_while_it_records(sqlite_url, monkeypatch):
     monkeypatch.setattr(table, "HEARTBEAT_SECONDS", 0.02)
     with history.attach(sqlite_url) as recorder:

@@ -1,13 +1,16 @@
 """What only a stored session can do, and suffer."""
 
 import asyncio
+import signal
+import socket
+import sqlite3
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from beam_agent import Agent, Guardrails, Session, Usage, tool
+from beam_agent import Agent, Guardrails, Session, Usage, drain, tool
 from beam_agent.sessions import SessionStateError, stored
 from beam_agent.storage import StoreError
 from beam_agent.testing import FunctionModel, ScriptedModel, call
@@ -206,3 +209,125 @@ async def test_a_corrupt_record_is_named_but_not_quoted_and_can_be_deleted(sqlit
     assert MARKER not in str(caught.value)
     await (await Session.list(sqlite_url))[0].delete()
     assert (await Session.open(agent_doing(), "s", store=sqlite_url)).messages == []
+
+
+HELD = "SELECT count(*) FROM beam_agent_sessions WHERE holder IS NOT NULL"
+
+
+def assert_saved_and_released(url):
+    [(messages,)] = sql(url, "SELECT messages FROM beam_agent_turns")
+    assert b"my question" in bytes(messages) and sql(url, HELD) == [(0,)]
+
+
+async def start_a_turn(url):
+    asked = asyncio.Event()
+    agent = Agent(FunctionModel(lambda _: (asked.set(), asyncio.Event().wait())[1]))
+    task = asyncio.create_task((await Session.open(agent, "s", store=url)).run("my question"))
+    await asked.wait()
+    return task
+
+
+@pytest.mark.parametrize("cancellations", [1, 2, 10])
+async def test_drain_waits_for_a_cancelled_turns_save(store_url, cancellations):
+    task = await start_a_turn(store_url)
+    assert await drain(30)  # A turn that is under way has nothing to wait for.
+    with locked(store_url):
+        for _ in range(cancellations):
+            task.cancel()
+            await asyncio.sleep(0)
+        assert not await drain(0.05)
+    assert await drain(30)
+    assert_saved_and_released(store_url)
+    await asyncio.wait([task])
+
+
+@pytest.mark.parametrize("ending", ["", "loop.close()", "loop.close(); session.run_sync('next')"])
+def test_a_turn_whose_loop_ends_under_it_is_saved(sqlite_url, ending):
+    code = f"""{PRELUDE}
+        import asyncio
+        async def reply(request):
+            if len(request.messages) == 1:
+                loop.stop()
+                await asyncio.Event().wait()
+            os._exit(0 if request.messages[0].content == "my question" else 1)
+        stored.LEASE_SECONDS = 600
+        session = Session.open_sync(Agent(FunctionModel(reply)), "s", store=sys.argv[1])
+        loop = asyncio.new_event_loop()
+        loop.create_task(session.run("my question"))
+        loop.run_forever()
+        {ending}
+    """
+    assert python(code, sqlite_url).returncode == 0
+    if "next" not in ending:
+        assert_saved_and_released(sqlite_url)
+
+
+@pytest.mark.parametrize(
+    "turn", ["await session.run('my question')", "[_ async for _ in session.stream('my question')]"]
+)
+def test_a_turn_that_uvicorn_cancels_is_saved_before_the_signal_kills(sqlite_url, turn):
+    pytest.importorskip("uvicorn")
+    code = f"""{PRELUDE}
+        import asyncio, signal, socket, uvicorn
+        async def hang(request):
+            os.kill(os.getpid(), signal.SIGTERM)
+            await asyncio.Event().wait()
+        async def app(scope, receive, send):
+            session = await Session.open(Agent(FunctionModel(hang)), "s", store=sys.argv[1])
+            {turn}
+        listener = socket.create_server(("127.0.0.1", 0))
+        print(listener.getsockname()[1], flush=True)
+        options = dict(lifespan="off", ws="none", log_level="critical", timeout_graceful_shutdown=0)
+        uvicorn.Server(uvicorn.Config(app, **options)).run([listener])
+    """
+    with (
+        start_python(code, sqlite_url) as server,
+        socket.create_connection(("127.0.0.1", int(server.stdout.readline()))) as client,
+    ):
+        client.sendall(b"GET / HTTP/1.1\r\nHost: x\r\n\r\n")
+        assert server.wait(60) == -signal.SIGTERM
+    assert_saved_and_released(sqlite_url)
+
+
+async def test_delete_waits_for_another_processs_turn(store_url):
+    code = f"""{PRELUDE}
+        agent = Agent(FunctionModel(lambda _: (print(flush=True), input(), "ok")[2]))
+        print(Session.open_sync(agent, "s", store=sys.argv[1]).run_sync("go").ok)
+    """
+    session = await Session.open(agent_doing(), "s", store=store_url)
+    with start_python(code, store_url) as other:
+        other.stdout.readline()
+        deleting = asyncio.create_task(session.delete())
+        assert not (await asyncio.wait([deleting], timeout=0.2))[0]
+        assert other.communicate("\n")[0] == "True\n"
+    await deleting
+    assert await Session.list(store_url) == []
+
+
+async def test_delete_leaves_no_text_in_sqlites_files(sqlite_url, tmp_path):
+    doomed, kept = [await Session.open(agent_doing(), id, store=sqlite_url) for id in "ab"]
+    for size in 1, 20, 2000:
+        await doomed.run(MARKER * size)
+        await kept.run("stays")
+    with closing(sqlite3.connect(tmp_path / "store.db")) as careless:
+        careless.executescript("""
+            PRAGMA secure_delete = OFF;
+            CREATE TABLE freed AS SELECT messages FROM beam_agent_turns;
+            DROP TABLE freed;
+        """)
+    await doomed.delete()
+    files = b"".join(file.read_bytes() for file in tmp_path.iterdir())
+    assert MARKER.encode() not in files and b"stays" in files
+
+
+async def test_delete_says_when_a_reader_keeps_the_text(sqlite_url, tmp_path):
+    with closing_store(impatient(sqlite_url)) as url:
+        session = await Session.open(agent_doing(), "s", store=url)
+        await session.run(MARKER)
+        with closing(sqlite3.connect(tmp_path / "store.db", isolation_level=None)) as reader:
+            reader.execute("BEGIN")
+            reader.execute("SELECT * FROM beam_agent_turns").fetchall()
+            with pytest.raises(StoreError, match="delete again"):
+                await session.delete()
+        await session.delete()
+        assert all(MARKER.encode() not in file.read_bytes() for file in tmp_path.iterdir())

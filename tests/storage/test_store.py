@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,8 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import make_url, select, text
 
-from beam_agent import storage
-from beam_agent.storage import Store, StoreError, migrations, schema
+from beam_agent import Budget, Session, storage
+from beam_agent.storage import Store, StoreError, migrations, replays, schema
 from tests.support.checks import MARKER, python
 from tests.support.stores import closing_store, impatient, locked, race, sql
 
@@ -56,12 +57,36 @@ def test_every_spelling_of_postgresql_is_one_store():
         (f"postgresql://me:{MARKER}@db:port/app", "malformed"),
         (f"postgresql://me:x@{MARKER}@db/app", "%40"),
         (f"host=db password={MARKER}", "malformed"),
+        (f"Server=db;Password={MARKER}", "malformed"),
+        (f"me:{MARKER}@db/app", "malformed"),
+        (f"postgresql//me:{MARKER}@db/app", "malformed"),
+        (f"postgresql://me:{MARKER}/app", "malformed"),
+        (f"postgresql://me:{MARKER}\udc80@db/app", "malformed"),
+        (f"postgresql://me:x@{MARKER}?y@db/app", "%40"),
+        (f"postgresql://db:5432/app?password=x@{MARKER}", "%40"),
+        (f"postgresql://db?password={MARKER}@x", "%40"),
+        (Path(f"postgresql://me:{MARKER}@db/app"), "not a Path"),
     ],
 )
 def test_a_bad_url_is_refused_without_being_repeated(url, cause):
     with pytest.raises(ValueError, match=cause) as caught:
         Store(url)
-    assert MARKER not in str(caught.value)
+    assert MARKER not in repr(caught.value) and caught.value.__context__ is None
+
+
+@pytest.mark.parametrize(
+    ("url", "expected"),
+    [
+        ("a.db", False),
+        ("postgresql://me@db/app?passfile=/run/pgpass", False),
+        ("postgresql://me:@db/app", False),
+        ("postgresql://me:p%40ss@db/app?application_name=a@b", True),
+        ("postgresql://db/app?password=p@ss", True),
+        ("postgresql://db/app?sslpassword=p", True),
+    ],
+)
+def test_a_store_says_whether_it_holds_a_password(url, expected):
+    assert Store(url).has_password is expected
 
 
 def test_a_new_file_is_private_and_in_wal_mode(tmp_path):
@@ -81,7 +106,7 @@ def test_the_migrations_build_the_declared_tables(store):
         context = MigrationContext.configure(connection, opts=options)
         return compare_metadata(context, schema.metadata)
 
-    assert store.read_sync(differences) == []
+    assert store.write_sync(differences) == []
     assert all(name.startswith("beam_agent_") for name in schema.metadata.tables)
 
 
@@ -214,6 +239,26 @@ def test_an_older_format_is_upgraded_with_its_data(store, monkeypatch):
         Store(store, read_only=True).read_sync(migrations.version_of)
     assert sql(store, NAMES) == [("old",)]
     assert store.read_sync(migrations.version_of) == migrations.latest()
+
+
+async def test_reading_a_store_that_is_not_there_creates_nothing(store, tmp_path):
+    assert await Session.list(store) == []
+    assert await Budget(max_tokens=1, store=store, name="team").spent_tokens() == 0
+    assert await store.read(partial(replays.find, "id")) is None
+    assert list(tmp_path.iterdir()) == []
+    with pytest.raises(StoreError, match=r"no such file|none of beam-agent's tables"):
+        Store(store, read_only=True).read_sync(migrations.version_of)
+    store.write_sync(adding("a"))
+    assert store.read_sync(lambda connection: connection.scalar(text(NAMES))) == "a"
+
+
+async def test_reading_another_programs_file_changes_nothing(tmp_path):
+    with closing(sqlite3.connect(path := tmp_path / "theirs.db")) as theirs:
+        theirs.execute("CREATE TABLE notes (text)")
+    before = path.read_bytes()
+    with closing_store(path):
+        assert await Session.list(path) == []
+    assert path.read_bytes() == before
 
 
 def test_a_read_only_store_makes_and_changes_nothing(store):

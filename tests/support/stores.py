@@ -91,13 +91,17 @@ def sql(url, statement):
 
 
 class Relay:
-    """A loopback proxy in front of PostgreSQL, which can go away and come back."""
+    """A loopback proxy in front of PostgreSQL, which can go away or freeze, and come back."""
 
     def __init__(self, url):
         self._target = make_url(url)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = []
+        self._deaf = set()
+        self._flowing = threading.Event()
+        self._flowing.set()
         self.up = True
+        self.on_request = lambda data: None
         port = self._listener.getsockname()[1]
         self.url = self._target.set(host="127.0.0.1", port=port).render_as_string(False)
         threading.Thread(target=self._accept, daemon=True).start()
@@ -107,7 +111,19 @@ class Relay:
         while self._sockets:
             _hang_up(self._sockets.pop())
 
+    def freeze(self):
+        """Accept connections and bytes but pass nothing on, like a stopped server."""
+        self._flowing.clear()
+
+    def thaw(self):
+        self._flowing.set()
+
+    def swallow(self):
+        """Lose all that the open connections send from now on. New ones work."""
+        self._deaf.update(self._sockets)
+
     def close(self):
+        self.thaw()
         Store(self.url).close()
         self.cut()
         _hang_up(self._listener)
@@ -120,14 +136,17 @@ class Relay:
                     continue
                 server = socket.create_connection((self._target.host, self._target.port or 5432))
                 self._sockets += client, server
-                for pair in (client, server), (server, client):
-                    threading.Thread(target=_pump, args=pair, daemon=True).start()
+                for ends in (client, server, True), (server, client, False):
+                    threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
-
-def _pump(source, sink):
-    with suppress(OSError):
-        while data := source.recv(65536):
-            sink.sendall(data)
+    def _pump(self, source, sink, requests):
+        with suppress(OSError):
+            while data := source.recv(65536):
+                self._flowing.wait()
+                if source not in self._deaf:
+                    if requests:  # What it does to the relay holds from the reply on.
+                        self.on_request(data)
+                    sink.sendall(data)
 
 
 def _hang_up(connection):

@@ -4,7 +4,9 @@ A file has Alembic's `revision` (its number) and `down_revision`, and `upgrade(o
 its operations because `alembic.op` is a global, which the application may be using.
 """
 
+import fnmatch
 import functools
+import os
 from pathlib import Path
 
 from sqlalchemy import Connection, column, inspect, select, table
@@ -21,7 +23,9 @@ _HERE = Path(__file__).parent
 @functools.cache
 def _known() -> list[str]:
     # From the names alone, since importing Alembic takes longer than opening a store.
-    return sorted(path.name[:4] for path in _HERE.glob("[0-9][0-9][0-9][0-9]_*.py"))
+    # Not `glob`, which takes a shortage of descriptors for an empty folder.
+    names = fnmatch.filter(os.listdir(_HERE), "[0-9][0-9][0-9][0-9]_*.py")
+    return sorted(name[:4] for name in names)
 
 
 def latest() -> str:

@@ -100,6 +100,15 @@ def test_a_database_that_goes_away_and_returns(relay):
         assert fetch(site)[0] == 200
 
 
+def test_a_database_that_freezes_and_thaws(relay):
+    history.attach(relay.url).detach()
+    with serving(f"{relay.url}&timeout=1") as site:
+        relay.freeze()
+        assert fetch(site)[0] == 503
+        relay.thaw()
+        assert fetch(site)[0] == 200
+
+
 async def test_lost_cancelled_and_overlong_runs_are_shown_for_what_they_are(
     sqlite_url, monkeypatch
 ):

@@ -1,0 +1,38 @@
+"""Waiting out a shortage of descriptors in this process, or of connections at the server."""
+
+import errno
+import os
+from collections.abc import Callable
+from time import monotonic, sleep
+from typing import TypeVar
+
+_T = TypeVar("_T")
+_SERVER_IS_FULL = ("too many clients", "too many connections", "connection slots")
+
+
+def outwait(timeout_s: float, step: Callable[[], _T]) -> _T:
+    """Repeat `step` while it fails for want of either. Raise `TimeoutError` if that lasts."""
+    deadline = monotonic() + timeout_s
+    while True:
+        try:
+            return step()
+        except Exception as error:
+            if any(phrase in str(error) for phrase in _SERVER_IS_FULL):
+                cause = "the server has too many connections"
+            elif os.strerror(errno.EMFILE) in str(error) or _out_of_descriptors():
+                cause = "this process has too many open files"
+            else:
+                raise
+        if monotonic() > deadline:
+            raise TimeoutError(errno.ETIMEDOUT, cause)
+        sleep(0.1)
+
+
+def _out_of_descriptors() -> bool:
+    """SQLite's errors, and those of a failed import, don't say."""
+    try:
+        for descriptor in os.pipe():  # Two, as a connection needs.
+            os.close(descriptor)
+    except OSError:
+        return True
+    return False

@@ -13,6 +13,7 @@ from opentelemetry.trace import (
     INVALID_SPAN,
     Span,
     SpanKind,
+    Status,
     StatusCode,
     Tracer,
     set_span_in_context,
@@ -32,6 +33,7 @@ class OpenSpan(Context):
 
 
 _EMPTY = Context()
+_FAILED = Status(StatusCode.ERROR)
 
 
 class OpenSpans:
@@ -81,11 +83,11 @@ class OpenSpans:
         elif isinstance(current, OpenSpan) and current.outer is opened:  # Ended out of order.
             current.outer = opened.outer
         opened.outer = _EMPTY  # A task that outlives the span mustn't keep its ancestors alive.
+        if error:
+            attributes = {**(attributes or {}), ERROR_TYPE: error}
+            opened.span.set_status(_FAILED)
         if attributes:
             opened.span.set_attributes(attributes)
-        if error:
-            opened.span.set_attribute(ERROR_TYPE, error)
-            opened.span.set_status(StatusCode.ERROR)
         opened.span.end()
 
     def end_all(self) -> None:

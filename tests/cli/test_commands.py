@@ -67,6 +67,7 @@ def test_limits_change_an_agent_of_ones_own_and_leave_the_rest(tmp_path):
         (["--model", "openai:m", "--max-tool-calls=-1"], "max_tool_calls must be"),
         (["--model", "openai:m", "--history", "absent.json"], "absent.json"),
         (["--model", "openai:m", "--handler", "nope"], "no handler 'nope'"),
+        (["--model", "openai:m", "--handler", "alerts:secret"], "no handler 'alerts...'"),
     ],
 )
 def test_a_mistake_is_one_line(args, cause):

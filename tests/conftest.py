@@ -23,6 +23,17 @@ if os.environ.get("TEST_UVLOOP"):
     asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
 
 
+if os.environ.get("TEST_EAGER_TASKS"):
+
+    class EagerLoops(asyncio.DefaultEventLoopPolicy):
+        def new_event_loop(self):
+            loop = super().new_event_loop()
+            loop.set_task_factory(asyncio.eager_task_factory)
+            return loop
+
+    asyncio.set_event_loop_policy(EagerLoops())
+
+
 @pytest.fixture(autouse=True)
 def _isolated(monkeypatch):
     """No test sees the developer's keys or proxies, or leaves a handler behind."""

@@ -13,6 +13,8 @@ from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from .forks import after_fork
+from .greenlets import keep_loops_apart
+from .tasks import spawn
 
 _T = TypeVar("_T")
 _WIND_DOWN_SECONDS = 1.0
@@ -54,7 +56,7 @@ class Job(Generic[_T]):
         self._loop.call_soon_threadsafe(lambda: self._loop.call_soon(self._task.cancel))
 
     def _start(self, work: Callable[[], Awaitable[_T]], done: "SimpleQueue[Any]") -> None:
-        self._task = self._loop.create_task(self._run(work, done))
+        self._task = spawn(self._run(work, done))
         _tasks.add(self._task)
 
     async def _run(self, work: Callable[[], Awaitable[_T]], done: "SimpleQueue[Any]") -> None:
@@ -83,6 +85,7 @@ def run_sync(work: Callable[[], Awaitable[_T]]) -> _T:
 def _start_loop(depth: int) -> asyncio.AbstractEventLoop:
     with _lock:
         if depth not in _loops:
+            keep_loops_apart()
             loop = asyncio.new_event_loop()
             threading.Thread(
                 target=_spin, args=(loop,), name="beam-agent-loop", daemon=True

@@ -1,17 +1,34 @@
-"""Waking a task from any thread, and letting go of one that won't end."""
+"""Starting a task, waking one from any thread, and letting go of one that won't end."""
 
 import asyncio
+from collections.abc import Callable, Coroutine
+from contextvars import Context
+from typing import Any, TypeVar
 
+_T = TypeVar("_T")
 _WIND_DOWN_SECONDS = 0.01
+
+
+def spawn(work: Coroutine[Any, Any, _T], context: Context | None = None) -> "asyncio.Task[_T]":
+    """Start a task on the loop's next turn, and never at once, as an eager task factory would."""
+    return asyncio.Task(work, loop=asyncio.get_running_loop(), context=context)
+
+
+def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> bool:
+    """Schedule a callback from any thread. Return False if the loop has closed."""
+    try:
+        if loop is asyncio._get_running_loop():  # It is awake, and needs no write to its socket.
+            loop.call_soon(callback, *args)
+        else:
+            loop.call_soon_threadsafe(callback, *args)
+    except RuntimeError:
+        return False
+    return True
 
 
 def wake(waiter: "asyncio.Future[None]") -> bool:
     """Resolve `waiter`, unless it is cancelled first. Return False if its loop has closed."""
-    try:
-        waiter.get_loop().call_soon_threadsafe(_resolve, waiter)
-    except RuntimeError:
-        return False
-    return True
+    return call_soon(waiter.get_loop(), _resolve, waiter)
 
 
 def _resolve(waiter: "asyncio.Future[None]") -> None:

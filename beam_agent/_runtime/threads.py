@@ -4,72 +4,114 @@ A stock executor won't do: its threads are joined at exit, and blocked ones use 
 """
 
 import asyncio
+import functools
 import inspect
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import copy_context
-from dataclasses import dataclass
+from contextvars import ContextVar, copy_context
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
 from .forks import after_fork
+from .slots import Slots
 from .tasks import wake
 
-MAX_ABANDONED = 1000
+MAX_THREADS = 512
+MAX_THREADS_EACH = 256
+MAX_ABANDONED_EACH = 1000
 _IDLE_SECONDS = 5.0
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-
-@dataclass(slots=True, eq=False)
-class _Job:
-    work: Callable[[], Any]
-    waiter: "asyncio.Future[None]"
-    finished: bool = False
-    result: Any = None
-    error: BaseException | None = None
-
-
-_idle: list[SimpleQueue[_Job]] = []
-_abandoned: set[_Job] = set()
+# A call may wait for calls of its own, through `run_sync`. They queue apart, or they'd deadlock.
+_depth: ContextVar[int] = ContextVar("beam_agent.thread_depth", default=0)
+_idle: "list[SimpleQueue[ThreadCall]]" = []
+_abandoned: "defaultdict[str, set[ThreadCall]]" = defaultdict(set)
 after_fork(_idle.clear)
 after_fork(_abandoned.clear)
 
 
+@functools.cache
+def _slots(depth: int, name: str | None) -> Slots:
+    return Slots(MAX_THREADS if name is None else MAX_THREADS_EACH)
+
+
+class ThreadCall:
+    """One call of the function `name`. Await `queue` and then `run`, and always `leave`.
+
+    Functions have limits of their own, so one that is slow or stuck leaves threads for the rest.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name, self._depth = name, _depth.get()
+        self._slots = _slots(self._depth, name), _slots(self._depth, None)
+        self._finished = False
+        self._result: Any = None
+        self._error: BaseException | None = None
+
+    async def queue(self) -> None:
+        for slots in self._slots:
+            await slots.take(self)
+
+    def leave(self) -> None:
+        for slots in self._slots:
+            slots.give_back(self)
+
+    async def run(self, work: Callable[[], _T]) -> _T:
+        """Call `work` in a daemon thread, with the caller's context variables."""
+        abandoned = _abandoned[self._name]
+        if len(abandoned) >= MAX_ABANDONED_EACH:
+            raise RuntimeError(
+                f"{len(abandoned)} abandoned threads are still blocked in {self._name}, "
+                "so no more are started for it; give what it waits for a timeout of its own"
+            )
+        (context := copy_context()).run(_depth.set, self._depth + 1)
+        self._work: Callable[[], Any] = lambda: context.run(work)
+        self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        _free_thread().put(self)
+        try:
+            await self._done
+        except asyncio.CancelledError:
+            abandoned.add(self)
+            if self._finished:
+                abandoned.discard(self)
+            raise
+        self.leave()
+        if self._error is not None:
+            raise self._error
+        result: _T = self._result
+        return result
+
+    def _perform(self, inbox: "SimpleQueue[ThreadCall]") -> None:
+        abandoned = _abandoned[self._name]
+        try:
+            if self not in abandoned:
+                self._result = self._work()
+        except BaseException as error:
+            self._error = error
+        self._finished = True
+        abandoned.discard(self)
+        _idle.append(inbox)
+        wake(self._done)
+
+
 def abandoned_threads() -> int:
     """Count the threads still inside a call that nobody waits for."""
-    return len(_abandoned)
+    return sum(map(len, list(_abandoned.values())))
 
 
 async def in_thread(function: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-    """Call `function` in a daemon thread, with the caller's context variables."""
-    if len(_abandoned) >= MAX_ABANDONED:
-        raise RuntimeError(
-            f"{MAX_ABANDONED} abandoned threads are still blocked in earlier sync calls, "
-            "so no more are started; give those calls timeouts of their own"
-        )
-    work = partial(copy_context().run, function, *args, **kwargs)
-    job = _Job(work, asyncio.get_running_loop().create_future())
+    inner = getattr(function, "func", function)
+    call = ThreadCall(getattr(inner, "__qualname__", type(inner).__qualname__))
     try:
-        inbox = _idle.pop()
-    except IndexError:
-        inbox = SimpleQueue()
-        threading.Thread(target=_serve, args=(inbox,), name="beam-agent-call", daemon=True).start()
-    inbox.put(job)
-    try:
-        await job.waiter
-    except asyncio.CancelledError:
-        _abandoned.add(job)
-        if job.finished:
-            _abandoned.discard(job)
-        raise
-    if job.error is not None:
-        raise job.error
-    result: _T = job.result
-    return result
+        await call.queue()
+        return await call.run(partial(function, *args, **kwargs))
+    finally:
+        call.leave()
 
 
 def is_async(function: Callable[..., Any]) -> bool:
@@ -86,23 +128,20 @@ async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     return await result if inspect.isawaitable(result) else result
 
 
-def _serve(inbox: SimpleQueue[_Job]) -> None:
+def _free_thread() -> "SimpleQueue[ThreadCall]":
+    try:
+        return _idle.pop()
+    except IndexError:
+        inbox: SimpleQueue[ThreadCall] = SimpleQueue()
+        threading.Thread(target=_serve, args=(inbox,), name="beam-agent-call", daemon=True).start()
+        return inbox
+
+
+def _serve(inbox: "SimpleQueue[ThreadCall]") -> None:
     while True:
         try:
-            _perform(inbox.get(timeout=_IDLE_SECONDS), inbox)
+            inbox.get(timeout=_IDLE_SECONDS)._perform(inbox)
         except Empty:
             with suppress(ValueError):  # A caller has just claimed this thread.
                 _idle.remove(inbox)
                 return
-
-
-def _perform(job: _Job, inbox: SimpleQueue[_Job]) -> None:
-    try:
-        if job not in _abandoned:
-            job.result = job.work()
-    except BaseException as error:
-        job.error = error
-    job.finished = True
-    _abandoned.discard(job)
-    _idle.append(inbox)
-    wake(job.waiter)

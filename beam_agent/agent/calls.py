@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-from .._runtime.tasks import wind_down
+from .._runtime.tasks import spawn, wind_down
 from .._text import clip, one_line
 from ..events import ErrorType
 from ..guard.failures import Failure
@@ -127,7 +127,7 @@ async def _run_together(
         if not working:
             ended.set()
 
-    workers = [asyncio.create_task(work()) for _ in range(working)]
+    workers = [spawn(work()) for _ in range(working)]
     try:
         await ended.wait()
         if working:

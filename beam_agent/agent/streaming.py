@@ -2,9 +2,11 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from dataclasses import dataclass
+from typing import Any
 
+from .._runtime.tasks import spawn
 from ..guard.scope import Listener
 from ..guard.steps import ModelStep, Step
 from .run import Run
@@ -51,10 +53,12 @@ class _Buffer:
         self.arrived.set()
 
 
-async def stream(start: Callable[[Listener], Awaitable[Run]]) -> AsyncGenerator[StreamItem, None]:
+async def stream(
+    start: Callable[[Listener], Coroutine[Any, Any, Run]],
+) -> AsyncGenerator[StreamItem, None]:
     """Yield what `start(listener)` tells its listener, and then its `Run`."""
     buffer = _Buffer()
-    task = asyncio.ensure_future(start(buffer))
+    task = spawn(start(buffer))
     task.add_done_callback(lambda _: buffer.arrived.set())
     try:
         while buffer.items or not task.done():

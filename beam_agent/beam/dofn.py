@@ -16,6 +16,7 @@ from ..guard.scope import Host, host
 from .meter import measure, timed_steps
 from .metrics import Tally
 from .overlap import OverlappingDoFn
+from .uploads import refuse_secrets, refuse_secrets_by_options
 from .worker import AgentFactory, AgentSource, Setup
 
 _T = beam.typehints.TypeVariable("T")
@@ -43,6 +44,11 @@ class AgentDoFn(OverlappingDoFn):
             raise TypeError(f"goal must be a function of an element, not {type(goal).__name__}")
         self._source = AgentSource(agent, setup)
         self._goal = goal
+
+    def get_type_hints(self) -> Any:
+        # Beam asks for these as it applies a DoFn, and tells a DoFn of that in no other way.
+        refuse_secrets_by_options(self)
+        return super().get_type_hints()  # type: ignore[no-untyped-call]
 
     def setup(self) -> None:
         self._agent = self._source()
@@ -93,6 +99,7 @@ class RunGoals(beam.PTransform[Any, Any]):
 
     def expand(self, elements: PCollection[Any]) -> Any:
         """Return `Runs`. Beam would take that annotation for an element type, and warn."""
+        refuse_secrets(elements.pipeline, self._dofn)
         # Filters and not tags, which the Dask runner merges into one output.
         pairs = elements | beam.ParDo(self._dofn)
         return Runs(

@@ -15,7 +15,7 @@ from apache_beam.pvalue import PCollection
 
 from .. import _json
 from .._checks import check_count
-from .._runtime.tasks import cancels_this_task
+from .._runtime.tasks import cancels_this_task, spawn
 from .._text import encodable
 from ..events import ErrorType
 from ..guard.failures import Failure
@@ -31,6 +31,7 @@ from ..tools.executor import CallError, Executor
 from ..tools.tool import Tool, Toolbox, ToolError
 from .keyed.records import ToolIntent, ToolResult
 from .overlap import OverlappingDoFn
+from .uploads import refuse_secrets
 from .worker import Once, Setup
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ class Effector:
             raise ValueError("an effector takes a ToolIntent of the kind 'tool'")
         # Shielded, and no part of the caller's run, since an effect cut short has to run again.
         (context := copy_context()).run(current.set, None)
-        task = asyncio.create_task(self._carry_out(intent), context=context)
+        task = spawn(self._carry_out(intent), context)
         _running.add(task)
         task.add_done_callback(_running.discard)
         return await asyncio.shield(task)
@@ -170,6 +171,7 @@ class RunEffector(beam.PTransform[Any, Any]):
         self._dofn = _EffectorDoFn(effector, concurrency, Once("setup", setup))
 
     def expand(self, intents: PCollection[Any]) -> Any:
+        refuse_secrets(intents.pipeline, self._dofn)
         tools = intents | beam.Filter(lambda intent: intent.kind == "tool")
         # Fused with `RunAgent`, this would carry out the intents of a bundle that then rolls back.
         return tools | beam.Reshuffle() | beam.ParDo(self._dofn)

@@ -8,9 +8,11 @@ import apache_beam as beam
 from apache_beam.pvalue import PCollection
 
 from .._checks import check_label, check_number, needs_extra
+from .._secrets import credentials
 from ..models.policies import CircuitBreaker
 from .keyed.records import TraceEvent
 from .metrics import counter
+from .uploads import refuse_secrets
 
 with needs_extra("otel"):
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -49,6 +51,7 @@ class ExportTraces(beam.PTransform[Any, Any]):
         self._dofn = _ExportDoFn(options, {"service.name": service_name} if service_name else {})
 
     def expand(self, traces: PCollection[Any]) -> Any:
+        refuse_secrets(traces.pipeline, self._dofn)
         return traces | beam.ParDo(self._dofn)
 
 
@@ -58,6 +61,12 @@ class _ExportDoFn(beam.DoFn):
         self._attributes = resource
         # So that a dead collector costs one timeout in half a minute, and not one a batch.
         self._breaker = CircuitBreaker(failures=1)
+
+    @property
+    def literal_secret(self) -> str | None:
+        found = credentials(self._options["endpoint"] or "", self._options["headers"])
+        advice = "Set OTEL_EXPORTER_OTLP_HEADERS on the workers"
+        return f"a token for the collector. {advice}" if found else None
 
     def setup(self) -> None:
         self._exporter = OTLPSpanExporter(**self._options)
@@ -76,7 +85,8 @@ class _ExportDoFn(beam.DoFn):
             self._send()
 
     def teardown(self) -> None:
-        self._exporter.shutdown()  # type: ignore[no-untyped-call]
+        if hasattr(self, "_exporter"):  # Beam calls this after a setup that failed, too.
+            self._exporter.shutdown()  # type: ignore[no-untyped-call]
 
     def _send(self) -> None:
         batch, self._batch, delivered = self._batch, [], False

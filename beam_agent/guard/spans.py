@@ -7,12 +7,11 @@ someone has given up on it. So limits hold even against code that swallows its c
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
 from time import monotonic_ns, time_ns
 from typing import Any, Literal, TypeVar
 
-from .._runtime.tasks import wind_down
+from .._runtime.tasks import call_soon, spawn, wind_down
 from ..events import Declaration, SpanEvents
 from ..telemetry import kind_of, listening, unique_id
 from ..usage import NANO
@@ -125,7 +124,7 @@ class Span:
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[Any]
         waiter = self._waiter = loop.create_future()
-        task = self._task = loop.create_task(_deliver(work, waiter), context=self._context)
+        task = self._task = spawn(_deliver(work, waiter), self._context)
         due = math.inf
         if seconds is not None:
             # A little after any span above, which ends this one itself unless it has closed.
@@ -204,8 +203,7 @@ class Span:
         self.abandon_children()
         task, waiter = self._task, self._waiter
         if task is not None and waiter is not None:
-            with suppress(RuntimeError):  # Its loop has closed.
-                task.get_loop().call_soon_threadsafe(_cancel, task, waiter)
+            call_soon(task.get_loop(), _cancel, task, waiter)
 
     def _end(self, state: State, report: Report[_T], result: _T) -> bool:
         """Make the last change of state, and emit the terminal event. False if that was done."""

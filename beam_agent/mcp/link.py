@@ -17,6 +17,7 @@ import anyio
 from mcp import Client
 
 from .._runtime.forks import after_fork
+from .._runtime.greenlets import keep_loops_apart
 from .._runtime.shared import SharedState
 
 _T = TypeVar("_T")
@@ -29,6 +30,7 @@ class _Connection:
         self.client: Client | None = None
         self.usable = True
         self._error: BaseException = ConnectionError("the connection was closed")
+        keep_loops_apart()
         self._loop = asyncio.new_event_loop()
         self._lock = threading.RLock()
         self._ended = False

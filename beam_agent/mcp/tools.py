@@ -4,8 +4,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -13,18 +12,19 @@ from urllib.parse import urlsplit
 from .. import _json
 from .._checks import check_number, needs_extra
 from .._runtime.threads import in_thread
-from .._text import describe
+from .._secrets import credentials, redact, secrets_in
+from .._text import one_line
 from ..guard.limits import digest
 from ..tools.tool import Tool, ToolError
 
 with needs_extra("mcp"):
-    import httpx2
     from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
-    from mcp.client.streamable_http import streamable_http_client
 
+    from .http import over_http
     from .link import Link
 
 _MAX_PAGES = 100
+_TOKEN_LENGTH = 16
 
 
 class MCPTools:
@@ -55,14 +55,18 @@ class MCPTools:
         if isinstance(server, str) and re.match(r"\s*\w+://", server):
             if env or cwd:
                 raise ValueError("env and cwd are for a command; a URL takes headers")
-            self._name = _host(server.strip())
-            self._transport = partial(_over_http, server.strip(), _checked_headers(headers or {}))
+            url, headers = server.strip(), _checked_headers(headers or {})
+            self._name, self._transport = _host(url), partial(over_http, url, headers)
+            self._credentials = credentials(url, headers)
+            steps = {step for step in urlsplit(url).path.split("/") if len(step) >= _TOKEN_LENGTH}
+            self._secrets = secrets_in(url, headers) | steps
         else:
             if headers:
                 raise ValueError("headers are for a URL; a command takes env")
             command = _command(server, env, cwd)
             self._name = os.path.basename(command.command)
             self._transport = partial(_over_stdio, command)
+            self._secrets = self._credentials = credentials("", env)
         self._prefix = prefix
         self._only = None if only is None else frozenset(only)
         self._approve_all = needs_approval is True
@@ -78,12 +82,18 @@ class MCPTools:
         except TimeoutError:
             raise self._failure(f"didn't answer in {self._startup_timeout_s:g} s") from None
         except Exception as error:
-            raise self._failure(f"can't be reached ({_cause(error)})") from None
+            raise self._failure(f"can't be reached ({self._cause(error)})") from None
         if missing := (self._approve | (self._only or set())) - {each.name for each in offered}:
             raise LookupError(f"the MCP server {self._name} has no tool {min(missing)!r}")
         return [
             self._tool(each) for each in offered if self._only is None or each.name in self._only
         ]
+
+    @property
+    def literal_secret(self) -> str | None:
+        """Describe a credential that a pickle of this would hold, and how to avoid that."""
+        advice = "Make the agent in a factory, which fetches it on the worker"
+        return f"a token for the MCP server {self._name}. {advice}" if self._credentials else None
 
     def close(self) -> None:
         """Disconnect, and stop the server if we started it. The process's exit does so too."""
@@ -117,14 +127,20 @@ class MCPTools:
             )
         except Exception as error:
             if isinstance(error, MCPError) and error.code != types.CONNECTION_CLOSED:
-                raise ToolError(error.message) from None
-            raise self._failure(f"failed during a call ({_cause(error)})") from None
+                raise ToolError(redact(error.message, self._secrets)) from None
+            raise self._failure(f"failed during a call ({self._cause(error)})") from None
         text = "\n".join(map(_text_of, result.content))
         if not text and result.structured_content is not None:
             text = _json.dumps(result.structured_content).decode()
         if result.is_error:
-            raise ToolError(text)
+            raise ToolError(redact(text, self._secrets))
         return text
+
+    def _cause(self, error: BaseException) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        said = redact(f"{type(error).__name__}: {error}", self._secrets)
+        return one_line(re.sub(r"https?://\S+", "…", said))  # Any URL may be a password.
 
     def _failure(self, what: str) -> ConnectionError:
         return ConnectionError(f"the MCP server {self._name} {what}")
@@ -145,12 +161,6 @@ def _text_of(block: types.ContentBlock) -> str:
     if isinstance(content, types.TextContent | types.TextResourceContents):
         return content.text
     return f"[{block.type}: {getattr(content, 'uri', None) or content.mime_type}]"
-
-
-def _cause(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return re.sub(r"https?://\S+", "…", describe(error))  # A URL may be the server's password.
 
 
 def _host(url: str) -> str:
@@ -183,14 +193,3 @@ def _command(server: Any, env: Mapping[str, str] | None, cwd: Any) -> StdioServe
 def _over_stdio(command: StdioServerParameters) -> Any:
     # A notebook's `sys.stderr` is no file that a child process could write to.
     return stdio_client(command, sys.__stderr__ or sys.stderr)
-
-
-@asynccontextmanager
-async def _over_http(url: str, headers: dict[str, str]) -> AsyncIterator[Any]:
-    # The guardrails, not the HTTP client, decide how long a call may take.
-    unlimited = httpx2.Limits(max_connections=None)
-    async with (
-        httpx2.AsyncClient(headers=headers, timeout=None, limits=unlimited) as http,
-        streamable_http_client(url, http_client=http, keep_open_on_network_error=True) as streams,
-    ):
-        yield streams

@@ -1,13 +1,13 @@
 """The one place where a tool is run: inside its hooks, past the gate, under its timeout."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from time import monotonic_ns
 from typing import Any
 
 from .. import events
-from .._runtime.threads import in_thread
+from .._runtime.threads import ThreadCall
 from .._text import format_traceback
 from ..events import ErrorType
 from ..guard import reports
@@ -136,7 +136,7 @@ class Executor:
         except ToolError as error:
             if reached_the_gate:
                 raise
-            self._open_span(self._tools[asked.name]).stop(reports.tool_stop, _error_type(error))
+            _end(self._open_span(self._tools[asked.name]), error)
             if answer and not answer.approves:  # Or the model might ask for the effect again.
                 raise CallError(WITHHELD) from error
             raise
@@ -151,36 +151,42 @@ class Executor:
         """`asked` is the call as the model made it, and `call` as the hooks have left it."""
         tool = self._tools.get(call.name)
         try:
-            admitted: Mapping[str, Any] | Exception = self._admit(tool, call, yes)
-        except Exception as error:  # Raised again inside the span, which a wait never opens.
-            admitted = error
+            arguments = self._admit(tool, call, yes)
+        except Exception as error:
+            _end(self._start(tool, call), error)
+            raise
+        assert tool is not None
+        thread = None if tool.is_async else ThreadCall(f"the tool {tool.name!r}")
+        span, outer = None, current.get()
+        try:
+            if thread is not None:
+                await thread.queue()  # Before the span, so that it is no part of the timeout.
+                self._scope.check_time("before_tool")
+            span = self._start(tool, call)
+            if name := tool.signature.context_parameter:
+                arguments = {**arguments, name: self._context(tool, asked)}
+            if tool.timeout_s is None:
+                current.set(span)
+                result = await _invoke(tool, arguments, thread, finish)
+            else:
+                work = partial(_invoke, tool, arguments, thread, finish)
+                result = await _within(span, tool.timeout_s, work)
+        except BaseException as error:
+            if span is not None:
+                _end(span, error)
+            raise
+        finally:
+            current.set(outer)  # Not `reset`, which fails if the collector closes this coroutine.
+            if thread is not None:
+                thread.leave()
+        span.stop(reports.tool_stop, None)
+        return result
+
+    def _start(self, tool: Tool | None, call: ToolCall) -> Span:
         span = self._open_span(tool)
         if call.id not in self._steps:
             self._begin(call, (span.started - self._scope.started) / MS)
-        try:
-            if isinstance(admitted, Exception):
-                raise admitted
-            assert tool is not None
-            arguments = admitted
-            if name := tool.signature.context_parameter:
-                arguments = {**admitted, name: self._context(tool, asked)}
-            if tool.timeout_s is None:
-                outer = current.get()
-                current.set(span)
-                try:
-                    result = await _invoke(tool, arguments, finish)
-                finally:
-                    current.set(outer)  # Not `reset`, which fails if the collector closes this.
-            else:
-                result = await _within(span, tool, arguments, finish)
-        except ToolError as error:
-            span.stop(reports.tool_stop, _error_type(error))
-            raise
-        except BaseException as error:
-            span.fail(error)
-            raise
-        span.stop(reports.tool_stop, None)
-        return result
+        return span
 
     def _admit(self, tool: Tool | None, call: ToolCall, yes: Answer | None) -> Mapping[str, Any]:
         if tool is None:
@@ -205,25 +211,35 @@ class Executor:
         return ToolContext(self._deps, self._key_of(call), deadline)
 
 
-async def _within(
-    span: Span, tool: Tool, arguments: Mapping[str, Any], finish: Callable[[Any], Any]
-) -> Any:
-    async def work() -> Any:
+def _end(span: Span, error: BaseException) -> None:
+    if isinstance(error, ToolError):
+        span.stop(reports.tool_stop, _error_type(error))
+    else:
+        span.fail(error)
+
+
+async def _within(span: Span, seconds: float, work: Callable[[], Awaitable[Any]]) -> Any:
+    async def caught() -> Any:
         try:
-            return await _invoke(tool, arguments, finish)
+            return await work()
         except ToolError as error:
             return error  # As a value, or the span would take it for a crash.
 
     try:
-        return _unless_error(await span.guard(work, tool.timeout_s))
+        return _unless_error(await span.guard(caught, seconds))
     except Expired:
-        raise CallError(f"the tool timed out after {tool.timeout_s:g} s.", "timeout") from None
+        raise CallError(f"the tool timed out after {seconds:g} s.", "timeout") from None
 
 
-async def _invoke(tool: Tool, arguments: Mapping[str, Any], finish: Callable[[Any], Any]) -> Any:
-    if tool.is_async:
+async def _invoke(
+    tool: Tool,
+    arguments: Mapping[str, Any],
+    thread: ThreadCall | None,
+    finish: Callable[[Any], Any],
+) -> Any:
+    if thread is None:
         return finish(_unless_error(await tool.function(**arguments)))
-    result = await in_thread(_blocking, partial(tool.function, **arguments), finish)
+    result = await thread.run(partial(_blocking, partial(tool.function, **arguments), finish))
     return finish(_unless_error(await result)) if inspect.isawaitable(result) else result
 
 

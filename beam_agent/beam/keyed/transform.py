@@ -12,6 +12,7 @@ from ...agent.agent import Agent
 from ...agent.run import Run
 from ...telemetry import unique_id
 from ..metrics import Tally
+from ..uploads import refuse_secrets
 from ..values import to_data
 from ..worker import AgentFactory, AgentSource, Once, Setup, is_thunk
 from .activation import Behaviour
@@ -60,6 +61,7 @@ class RunAgent(beam.PTransform[Any, Any]):
             keyed.pipeline | "Launch" >> beam.Impulse() | "JobId" >> beam.Map(lambda _: unique_id())
         )
         dofn = KeyedDoFn(self._behaviour, self._config, keyed.is_bounded)
+        refuse_secrets(keyed.pipeline, dofn)
         admit = beam.FlatMap(_admit, job_id).with_output_types(tuple[str, tuple[str, bool, bytes]])
         admitted = keyed | "Admit" >> admit.with_outputs("errors", main="inputs")
         value_type = Run if isinstance(self._behaviour, Conversation) else Any

@@ -6,9 +6,8 @@ from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined
 
 from yarl import URL
 
+from ..._secrets import credentials, secrets_in
 from .transport import Endpoint
-
-_SHORTEST_SECRET = 8
 
 
 def parse_url(text: str, setting: str) -> URL:
@@ -39,15 +38,8 @@ def build(base: URL, path: str, headers: Mapping[str, str], proxies: tuple[str, 
     for name, value in headers.items():
         if not (value.isascii() and value.isprintable()):
             raise ValueError(f"the {name} header (or the API key in it) isn't printable ASCII")
-    private = [*headers.values(), *url.query.values(), url.password, proxy and URL(proxy).password]
-    private += [pair.partition("=")[2] for pair in url.raw_query_string.split("&")]
-    secrets = {word for text in private if text for word in text.split()}
-    return Endpoint(
-        url,
-        headers,
-        proxy or None,
-        tuple(sorted((s for s in secrets if len(s) >= _SHORTEST_SECRET), key=len, reverse=True)),
-    )
+    secrets = secrets_in(str(url), headers) | credentials(proxy)
+    return Endpoint(url, headers, proxy or None, secrets)
 
 
 def _variable(name: str) -> str:

@@ -12,6 +12,7 @@ from yarl import URL
 
 from ... import _json
 from ..._checks import check_count, check_label, check_number
+from ..._secrets import credentials
 from ...usage import NOTHING
 from ..prices import Listing, Prices, find_prices, known_prices
 from ..protocol import ModelError, Reply, Request
@@ -74,6 +75,17 @@ class HttpModel(ABC):
     @property
     def name(self) -> str:
         return self.model
+
+    @property
+    def literal_secret(self) -> str | None:
+        """Describe a credential that a pickle of this model would hold, and how to avoid that."""
+        key = self.api_key and not callable(self.api_key)
+        if not (key or credentials(self.base_url or "", self.headers)):
+            return None
+        return (
+            f"the key of the model {self.name!r}. Set it in the workers' environment, or pass a "
+            "function that fetches it: as api_key, or as a factory of the agent"
+        )
 
     @property
     def min_output_tokens(self) -> int:

@@ -1,13 +1,24 @@
-"""One connection pool for each event loop, closed when that loop shuts down."""
+"""One connection pool for each event loop, all within the process's limit on descriptors.
+
+Half of the descriptors may be in use, and further requests queue. Connections that are idle in
+another loop's pool, or to another host, can't be closed from here. So there is a limit on all
+sockets too, which leaves a quarter of the descriptors to the application.
+"""
 
 import asyncio
 import atexit
+import errno
+import socket
+import threading
+import weakref
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 
 import aiohttp
 
+from ..._runtime.descriptors import descriptor_limit
 from ..._runtime.forks import after_fork
+from ..._runtime.slots import Slots
 
 _CONNECT_SECONDS = 30
 
@@ -15,6 +26,35 @@ _pools: dict[
     asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGenerator[None, None]]
 ] = {}
 _inherited: list[object] = []
+_requests = Slots(1)
+_counting = threading.RLock()
+_sockets: "list[weakref.ref[socket.socket]]" = []
+
+
+def request_slots() -> Slots:
+    _requests.limit = max(1, descriptor_limit() // 2)  # The application may change it.
+    return _requests
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Say whether the error is a lack of descriptors, of which one of our sockets will free one."""
+    lacking = isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
+    return lacking and _count_sockets() > 0
+
+
+def _count_sockets() -> int:
+    with _counting:
+        _sockets[:] = [ref for ref in _sockets if (each := ref()) and each.fileno() >= 0]
+        return len(_sockets)
+
+
+def _open_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    most = max(1, descriptor_limit() * 3 // 4)
+    with _counting:
+        if len(_sockets) >= most and _count_sockets() >= most:
+            raise OSError(errno.EMFILE, "the rest of the descriptors are the application's")
+        _sockets.append(weakref.ref(opened := socket.socket(*address[:3])))
+    return opened
 
 
 async def session() -> aiohttp.ClientSession:
@@ -22,7 +62,7 @@ async def session() -> aiohttp.ClientSession:
     if loop not in _pools:
         _drop_closed_loops()
         created = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
+            connector=aiohttp.TCPConnector(limit=0, socket_factory=_open_socket),
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
         )
@@ -53,6 +93,8 @@ def _drop_closed_loops() -> None:
 
 @after_fork
 def _forget_pools() -> None:
+    global _counting
+    _counting = threading.RLock()
     # Their sockets are the parent's: neither use nor close them.
     _inherited.extend(_pools.values())
     _pools.clear()

@@ -1,6 +1,7 @@
 """One HTTP exchange with a model's server, whatever the wire format."""
 
 import asyncio
+import random
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import aiohttp
 from yarl import URL
 
 from ... import _json
+from ..._secrets import redact
 from ...usage import NOTHING
 from ..protocol import ModelError, Reply
 from . import errors, pools
@@ -18,6 +20,7 @@ from .sse import EventParser
 MAX_BODY_BYTES = 64 * 2**20
 _MAX_ERROR_BYTES = 2**16
 _LINGER_SECONDS = 0.1
+_SHORTAGE_SECONDS = 0.5
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 _NEVER_CONNECTED = (
     aiohttp.ClientConnectorError,
@@ -30,14 +33,29 @@ class Endpoint(NamedTuple):
     url: URL
     headers: Mapping[str, str]
     proxy: str | None
-    secrets: tuple[str, ...]
+    secrets: set[str]
 
     def __repr__(self) -> str:
         return f"Endpoint({self.url.host})"
 
 
 async def post(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: float) -> Reply:
-    """Send a request and read the reply. Every fault is a `ModelError` with no credential in it."""
+    """Send a request and read the reply. Every fault is a `ModelError` with no credential in it.
+
+    The wait for a connection is free, and only the run's own time limit ends it.
+    """
+    slots = pools.request_slots()
+    try:
+        await slots.take(reader)
+        while (reply := await _exchange(endpoint, body, reader, idle_s)) is None:
+            await asyncio.sleep(random.uniform(0, _SHORTAGE_SECONDS))
+        return reply
+    finally:
+        slots.give_back(reader)
+
+
+async def _exchange(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: float) -> Reply | None:
+    """Return None if there was no descriptor to connect with."""
     accepted = False
     session, progress = await pools.session(), reader.progress
     progress.usage = reader.spent()
@@ -71,6 +89,9 @@ async def post(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: float) -
     except aiohttp.ClientSSLError as caught:
         error = ModelError("other", _name(caught))
     except (aiohttp.ClientError, OSError) as caught:
+        if pools.is_shortage(caught):
+            progress.usage = NOTHING
+            return None
         # Once it is connected, the server may have read the request, and will bill for it.
         unsent = isinstance(caught, _NEVER_CONNECTED)
         error = ModelError("connection", _name(caught), usage=None if unsent else reader.spent())
@@ -78,9 +99,7 @@ async def post(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: float) -
             error = ModelError("timeout", f"nothing came for {idle_s:g} s", usage=reader.spent())
     except _MALFORMED as caught:
         error = ModelError("invalid_response", f"the reply can't be read: {_name(caught)}")
-    message = error.message
-    for secret in endpoint.secrets:  # Before any cut, which could leave half of one behind.
-        message = message.replace(secret, "[redacted]")
+    message = redact(error.message, endpoint.secrets)  # Before any cut, which could halve one.
     usage = error.usage or (reader.spent() if accepted else None)
     progress.usage = usage or NOTHING
     raise ModelError(error.kind, message[:2000], retry_after=error.retry_after, usage=usage)

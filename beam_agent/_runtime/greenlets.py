@@ -1,0 +1,34 @@
+"""Living with gevent, whose "threads" are greenlets that share one real thread."""
+
+import asyncio
+import functools
+import sys
+from typing import Any
+
+
+def keep_loops_apart() -> None:
+    """Under gevent, let only the greenlet that runs a loop see it as running.
+
+    asyncio knows one running loop for each real thread. Without this, every request of the
+    application would seem to be inside our background loop, and could start no other.
+    """
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey is not None and monkey.is_module_patched("threading"):
+        _follow_switches(sys.modules["gevent"].get_hub())
+
+
+@functools.cache
+def _follow_switches(hub: Any) -> None:
+    loops: dict[object, asyncio.AbstractEventLoop] = {}
+
+    def on_switch(event: str, greenlets: tuple[object, object]) -> None:
+        origin, target = greenlets
+        if target is hub and (loop := asyncio._get_running_loop()):
+            loops[origin] = loop
+            asyncio._set_running_loop(None)
+        elif origin is hub and target in loops:
+            asyncio._set_running_loop(loops.pop(target))
+        if earlier is not None:
+            earlier(event, greenlets)
+
+    earlier = sys.modules["greenlet"].settrace(on_switch)

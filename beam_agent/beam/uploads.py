@@ -1,0 +1,53 @@
+"""Keeping secrets out of a graph that a runner uploads, which all who see the job can read."""
+
+import re
+from io import BytesIO
+from typing import Any
+
+from apache_beam.internal.cloudpickle.cloudpickle import CloudPickler
+from apache_beam.options.pipeline_options_context import get_pipeline_options
+
+_LOCAL = re.compile(r"direct|fnapi|fn_api|prism|dask|render", re.IGNORECASE)
+_REMOTE_OPTIONS = ("job_endpoint", "flink_master", "spark_master_url", "temp_location")
+_URL_WITH_PASSWORD = re.compile(r"\s*[\w+]+://[^/\s:@]*:[^/\s]+@")
+_PASSWORD = "a password in a URL. For PostgreSQL, set PGPASSWORD or a passfile on the workers"
+
+
+def refuse_secrets(pipeline: Any, *parts: object) -> None:
+    """Raise if a transform's parts hold a secret, and the pipeline's runner would upload them."""
+    runner = getattr(pipeline.runner, "_underlying_runner", pipeline.runner)  # In a notebook.
+    local = any(_LOCAL.search(kind.__name__) for kind in type(runner).__mro__)
+    if not local or pipeline.options.get_all_options().get("job_endpoint"):
+        _search(parts)
+
+
+def refuse_secrets_by_options(*parts: object) -> None:
+    """The same for a DoFn, which never sees its pipeline, only the options that are in force."""
+    if (current := get_pipeline_options()) is None:
+        return
+    options = current.get_all_options(drop_default=True)
+    runner = options.get("runner")
+    remote = (
+        any(map(options.get, _REMOTE_OPTIONS)) if runner is None else not _LOCAL.search(str(runner))
+    )
+    if remote or options.get("job_endpoint"):
+        _search(parts)
+
+
+def _search(parts: object) -> None:
+    _Search(BytesIO()).dump(parts)  # type: ignore[no-untyped-call]
+
+
+class _Search(CloudPickler):
+    """Visits all that Beam would pickle. An object tells of its own secret, as `literal_secret`."""
+
+    def persistent_id(self, value: Any) -> None:
+        found = None
+        if hasattr(type(value), "literal_secret"):
+            found = value.literal_secret
+        elif hasattr(type(value), "has_password"):
+            found = value.has_password and _PASSWORD
+        elif isinstance(value, str) and _URL_WITH_PASSWORD.match(value):
+            found = _PASSWORD
+        if found:
+            raise ValueError(f"this runner uploads the pipeline's graph, which would hold {found}")

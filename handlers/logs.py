@@ -8,9 +8,8 @@ from typing import Any
 import structlog
 
 from beam_agent import telemetry
-from beam_agent.telemetry.output import between_forks
 
-from .toolkit import FaultLog, Worker, check_count, split_logger
+from .toolkit import FaultLog, Worker, between_forks, check_count, split_logger
 
 _CLOCKS = ("system_time", "monotonic_time")
 _DURATIONS = ("duration", "delay", "model_time", "tool_time", "time_to_first_token")

@@ -29,7 +29,7 @@ def remove(chore: Callable[[], None]) -> None:
 
 def _serve() -> None:
     global _running
-    faults = FaultLog("Background work on a store", "beam_agent")
+    faults = FaultLog("Background work on a store", "beam_agent.storage")
     while True:
         sleep(_TICK_SECONDS)
         with _lock:

@@ -1,15 +1,14 @@
 """Logging the faults of work that has to carry on, such as a handler's filter or a timer."""
 
-import logging
-
 from .._text import describe
+from .notices import divert
 
 
 class FaultLog:
     """Logs the first exception of each type, so that a fault on every event is one line."""
 
     def __init__(self, source: str, logger: str = "beam_agent.handlers") -> None:
-        self._source, self._log = source, logging.getLogger(logger)
+        self._source, self._log = source, divert(logger)
         self._seen: set[type] = set()
 
     def report(self, error: BaseException) -> None:

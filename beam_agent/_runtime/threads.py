@@ -66,7 +66,7 @@ class ThreadCall:
         abandoned = _abandoned[self._name]
         if len(abandoned) >= MAX_ABANDONED_EACH:
             raise RuntimeError(
-                f"{len(abandoned)} abandoned threads are still blocked in {self._name}, "
+                f"{MAX_ABANDONED_EACH} abandoned threads are still blocked in {self._name}, "
                 "so no more are started for it; give what it waits for a timeout of its own"
             )
         (context := copy_context()).run(_depth.set, self._depth + 1)

@@ -194,10 +194,11 @@ class Span:
 
     def _expire(self) -> None:
         with self.ledger.lock:
-            if self.state == "open" and self._waiter is not None and not self._waiter.done():
+            if self.state == "open" and self._task and self._waiter and not self._waiter.done():
                 self.state = "expired"
+                self.abandon_children()
+                self._task.cancel()  # First, so that it has mostly ended when its waiter wakes.
                 self._waiter.set_result((None, None))
-                self._interrupt()
 
     def _interrupt(self) -> None:
         self.abandon_children()

@@ -89,7 +89,7 @@ class _Listed:
 
 _lookups: dict[Listing, Future[Pricer | None]] = {}
 after_fork(_lookups.clear)
-_faults = FaultLog("Loading the price list", "beam_agent")
+_faults = FaultLog("Loading the price list", "beam_agent.models")
 
 
 def known_prices(prices: Pricer | Listing | None) -> Pricer | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import logging
 import os
 import threading
 import time
@@ -11,14 +12,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from ._names import Pattern, check_name, check_pattern, matches
-from .notices import divert
 
 Handler = Callable[..., object]
 """`handler(event, measurements, metadata)`. A fourth parameter receives the config."""
 
 HANDLER_FAILURE = "telemetry.handler.failure"
 _MAX_CACHED_NAMES = 4096
-_logger = divert("beam_agent.telemetry")
+_logger = logging.getLogger("beam_agent.telemetry")
 
 
 class HandlerRow(NamedTuple):

@@ -9,9 +9,7 @@ from typing import Any
 from urllib.error import HTTPError, URLError
 from urllib.parse import urlsplit
 
-from beam_agent.telemetry.output import between_forks
-
-from ..toolkit import Undeliverable, check_number, split_logger
+from ..toolkit import Undeliverable, between_forks, check_number, split_logger
 from ._rules import Alert
 
 Sink = Callable[[Alert], object]

@@ -14,10 +14,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import set_tracer_provider
 
 from beam_agent import telemetry
-from beam_agent.telemetry import notices
-from beam_agent.telemetry.output import Pipe
 
-from ..toolkit import at_exit
+from ..toolkit import Pipe, at_exit, divert
 from ._exports import Exports
 from ._handler import attach, check_not_attached, span_patterns
 from ._secrets import hide_from_logs, mask
@@ -82,7 +80,7 @@ def _guard_loggers() -> None:
     for name in hide_from_logs():
         # An export thread that blocked on a full pipe while logging would hang the process's exit.
         if name.startswith("opentelemetry.exporter."):
-            notices.divert(name)
+            divert(name)
 
 
 def _otlp_exporter(signal: str) -> str:

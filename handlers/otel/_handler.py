@@ -9,9 +9,8 @@ from opentelemetry.metrics import MeterProvider, get_meter_provider
 from opentelemetry.trace import Tracer, TracerProvider, get_tracer_provider
 
 from beam_agent import telemetry
-from beam_agent.telemetry import notices
 
-from ..toolkit import FaultLog, Fields, check_label, label
+from ..toolkit import FaultLog, Fields, check_label, divert, label
 from ._agents import SPAN_KEY, Agents
 from ._conventions import error_type, recorder
 from ._pipelines import Pipelines
@@ -61,7 +60,7 @@ class _Reporter:
 _reporters: list[_Reporter] = []
 
 # The SDK warns of its full queue on the thread that ends a span, which is the run's.
-notices.divert("opentelemetry.sdk._shared_internal")
+divert("opentelemetry.sdk._shared_internal")
 
 
 def attach(

@@ -7,6 +7,8 @@ import traceback
 from collections.abc import Iterator
 from urllib.parse import quote, unquote
 
+from ..toolkit import redact
+
 _LIBRARIES = ("opentelemetry.", "urllib3.", "grpc.")
 _secrets: set[str] = set()
 
@@ -24,12 +26,7 @@ def hide_from_logs() -> list[str]:
 
 
 def mask(text: str) -> str:
-    for secret in sorted(_secrets, key=len, reverse=True):
-        pattern = re.escape(secret)
-        if len(secret) < 8:  # Such as a tenant's number, which may be part of anything else.
-            pattern = rf"(?<![\w.]){pattern}(?!\.?\w)"
-        text = re.sub(pattern, "***", text)
-    return text
+    return redact(text, _secrets)
 
 
 def _mask_record(record: logging.LogRecord) -> bool:

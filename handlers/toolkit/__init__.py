@@ -5,8 +5,11 @@ from beam_agent._runtime.bridge import run_sync
 from beam_agent._runtime.drains import on_drain
 from beam_agent._runtime.exits import at_exit, not_at_exit
 from beam_agent._runtime.faults import FaultLog
+from beam_agent._runtime.notices import divert
+from beam_agent._runtime.output import Pipe, between_forks
 from beam_agent._runtime.threads import abandoned_threads, is_async
 from beam_agent._runtime.tickers import Ticker
+from beam_agent._secrets import redact
 from beam_agent._text import one_line
 
 from ._logging import split_logger
@@ -20,18 +23,21 @@ __all__ = [
     "FaultLog",
     "Fields",
     "Keep",
+    "Pipe",
     "Ticker",
     "Undeliverable",
     "UsageError",
     "Worker",
     "abandoned_threads",
     "at_exit",
+    "between_forks",
     "check_count",
     "check_fields",
     "check_label",
     "check_number",
     "close_together",
     "compile_keep",
+    "divert",
     "dropped_items",
     "is_async",
     "label",
@@ -39,6 +45,7 @@ __all__ = [
     "not_at_exit",
     "on_drain",
     "one_line",
+    "redact",
     "run_sync",
     "split_logger",
 ]

@@ -17,7 +17,7 @@ import structlog
 from structlog.processors import TimeStamper
 from structlog.typing import BindableLogger, EventDict, Processor
 
-from beam_agent.telemetry.output import Pipe, call_handlers
+from beam_agent._runtime.output import Pipe, call_handlers
 
 from ._selection import Fields
 

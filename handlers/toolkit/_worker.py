@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from time import monotonic, sleep
 from typing import Any, Generic, TypeVar
 
+from beam_agent._runtime import notices
 from beam_agent._runtime.drains import on_drain
 from beam_agent._runtime.exits import at_exit
 from beam_agent._runtime.forks import after_fork
 from beam_agent._text import describe
-from beam_agent.telemetry import notices
 
 FLUSH_SECONDS = 5.0
 """How long a detach, or the process's exit, waits for a sink."""

@@ -1,4 +1,4 @@
-"""Warnings about handlers, written by a thread, as the emitter may be the one that logs them.
+"""Our own warnings, written by a thread, so that a full pipe holds up no run that causes one.
 
 The caller waits a moment for its warning, so that it normally appears in place. While an earlier
 one is still unwritten, nobody waits.
@@ -6,7 +6,6 @@ one is still unwritten, nobody waits.
 
 import atexit
 import logging
-import os
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 
+from .forks import after_fork
 from .output import between_forks, call_handlers, free_stuck_handlers
 
 _WAIT_SECONDS = 0.1
@@ -81,11 +81,11 @@ def _finish() -> None:
     free_stuck_handlers()
 
 
+@after_fork
 def _forget_the_parents() -> None:
     global _changed, _thread
     _unwritten.clear()
     _changed, _thread = threading.Condition(), None
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_the_parents)
+divert("beam_agent.telemetry")  # The bus's own logger. The bus imports nothing of ours.

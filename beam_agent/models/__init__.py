@@ -10,7 +10,8 @@ from .protocol import Model, ModelError, Reply, Request, ToolSpec
 
 if TYPE_CHECKING:
     from .formats.anthropic import AnthropicMessages
-    from .formats.chat import Ollama, OpenAIChat
+    from .formats.chat import OpenAIChat
+    from .formats.ollama import Ollama
     from .formats.responses import OpenAIResponses
 
 __all__ = [
@@ -34,7 +35,7 @@ __all__ = [
 # These load aiohttp, so they wait until someone asks for them.
 _LAZY = {
     "AnthropicMessages": ".formats.anthropic",
-    "Ollama": ".formats.chat",
+    "Ollama": ".formats.ollama",
     "OpenAIChat": ".formats.chat",
     "OpenAIResponses": ".formats.responses",
 }

@@ -467,5 +467,11 @@ def explore(folder, **how_far):
 
 
 def test_a_gated_tool_runs_only_after_a_yes_for_that_call_as_it_was_shown(tmp_path):
-    reached = explore(tmp_path, max_examples=50, stateful_step_count=40)
-    assert set(+reached) == {"pay", "convert", "wire", "stale", "kept", "cancel", "outage"}
+    kinds = {"pay", "convert", "wire", "stale", "kept", "cancel", "outage"}
+    for examples in (50, 300):  # Which steps are drawn differs from one Python to the next.
+        (folder := tmp_path / str(examples)).mkdir()
+        if (
+            reached := set(+explore(folder, max_examples=examples, stateful_step_count=40))
+        ) == kinds:
+            break
+    assert reached == kinds

@@ -1,19 +1,19 @@
 """Anthropic's Messages format."""
 
 import re
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from itertools import islice
 from typing import Any
 
 from yarl import URL
 
 from ...messages import Message, ToolCall
-from ...usage import Usage
 from ..http import errors
 from ..http.model import HttpModel, Wire
 from ..http.reader import Json, Reader
 from ..protocol import Reply, Request
 from . import codec
+from .statements import MessagesStatement
 
 _DEFAULT_OUTPUT_TOKENS = 8192
 _NOT_IN_AN_ID = re.compile(r"[^A-Za-z0-9_-]")
@@ -28,11 +28,12 @@ _GROWS = {
 
 
 class _MessagesReader(Reader):
+    statement_kind = MessagesStatement
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._blocks: dict[int, Json] = {}
         self._pieces: dict[tuple[int, str], list[str]] = {}
-        self._usage: Json = {}
         self._reason: str | None = None
 
     def whole(self, body: Json) -> None:
@@ -40,7 +41,7 @@ class _MessagesReader(Reader):
             raise errors.from_payload(body)
         self._blocks = dict(enumerate(body["content"]))
         self._reason = body.get("stop_reason")
-        self._take_usage(body)
+        self.statement.take(body)
         self.ended = True
 
     def event(self, event: Json) -> bool:
@@ -56,11 +57,10 @@ class _MessagesReader(Reader):
             if block.get("text"):
                 self.token(block["text"])
         elif kind == "message_start":
-            self._take_usage(event["message"])
-            self.progress.usage = self.spent()
+            self.statement.take(event["message"])
         elif kind == "message_delta":
             self._reason = event["delta"].get("stop_reason") or self._reason
-            self._take_usage(event)
+            self.statement.take(event)
         elif kind == "message_stop":
             self.ended = True
         elif kind == "error" or event.get("error"):
@@ -84,27 +84,7 @@ class _MessagesReader(Reader):
         keep: Json = {}
         if any(block["type"] not in ("text", "tool_use") for block in blocks):
             keep = {"blocks": list(map(_emptied, blocks)), "lengths": list(map(len, texts))}
-        return self.build("".join(texts), calls, self._read_usage(), self._reason, keep)
-
-    def spent(self) -> Usage:
-        return replace(self._read_usage(), output_tokens=None)  # Its count comes at the end.
-
-    def _take_usage(self, holder: Json) -> None:
-        self._usage.update((k, v) for k, v in (holder.get("usage") or {}).items() if v is not None)
-
-    def _read_usage(self) -> Usage:
-        usage = self._usage
-        fresh = codec.count(usage, "input_tokens")
-        read = codec.count(usage, "cache_read_input_tokens")
-        written = codec.count(usage, "cache_creation_input_tokens")
-        return Usage(
-            None if fresh is None else fresh + (read or 0) + (written or 0),
-            codec.count(usage, "output_tokens"),
-            read,
-            written,
-            codec.count(usage.get("output_tokens_details"), "thinking_tokens"),
-            details=codec.details(usage),
-        )
+        return self.build("".join(texts), calls, self.statement.usage(), self._reason, keep)
 
 
 @dataclass(eq=False)

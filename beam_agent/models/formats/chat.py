@@ -1,6 +1,5 @@
 """OpenAI's Chat Completions format, which most other servers speak too."""
 
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field
@@ -14,6 +13,7 @@ from ..http.reader import Json, Reader
 from ..protocol import ModelError, Reply, Request
 from ..tokens import text_tokens
 from . import codec
+from .statements import OpenAIStatement
 
 _REASONING = ("reasoning_content", "reasoning")
 _GAVE_UP = ("error", "abort", "insufficient_system_resource", "malformed_function_call")
@@ -38,6 +38,8 @@ class _Call:
 
 
 class _ChatReader(Reader):
+    statement_kind = OpenAIStatement
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._text: list[str] = []
@@ -47,7 +49,6 @@ class _ChatReader(Reader):
         self._reasoning: dict[str, list[str]] = {}
         self._details: list[list[Json]] = []
         self._extra: Any = None
-        self._usage: object = None
         self._reason: str | None = None
         self._refused = False
 
@@ -78,7 +79,7 @@ class _ChatReader(Reader):
     def reply(self) -> Reply:
         if not (self.ended or self._reason):
             raise codec.cut_short()
-        usage = codec.openai_usage(self._usage)
+        usage = self.statement.usage()
         if self._reason and self._reason.lower() in _GAVE_UP:
             raise ModelError("server_error", f"the server gave up: {self._reason}", usage=usage)
         fields: Json = {name: "".join(parts) for name, parts in self._reasoning.items()}
@@ -95,13 +96,12 @@ class _ChatReader(Reader):
     def _choice(self, body: Json) -> Json | None:
         if not isinstance(body, dict) or body.get("error") or body.get("object") == "error":
             raise errors.from_payload(body)
-        self._usage = body.get("usage") or self._usage
+        self.statement.take(body)
         for choice in body.get("choices") or ():
             if not choice.get("index"):
                 if choice.get("error"):
                     raise errors.from_payload(choice)
                 self._reason = choice.get("finish_reason") or self._reason
-                self._usage = self._usage or choice.get("usage")
                 return choice  # type: ignore[no-any-return]
         return None
 
@@ -201,21 +201,6 @@ class OpenAIChat(HttpModel):
         modern = new in self.settings or wire.host.endswith((".openai.com", ".azure.com"))
         preferred, other = (new, old) if modern else (old, new)
         return other if preferred in wire.refused else preferred
-
-
-class Ollama(OpenAIChat):
-    """A model on the Ollama server at `OLLAMA_HOST`, or on this machine's."""
-
-    vendor = "ollama"
-
-    def locate(self) -> tuple[str, str]:
-        if self.base_url is not None:
-            return super().locate()
-        host = os.environ.get("OLLAMA_HOST", "").strip().rstrip("/") or "127.0.0.1"
-        if "://" not in host:
-            has_port = host.rpartition(":")[2].isdigit()
-            host = f"http://{host}" if has_port else f"http://{host}:11434"
-        return f"{host.removesuffix('/v1')}/v1", self.given_key() or ""
 
 
 def _encode(message: Message, origin: str) -> Json:

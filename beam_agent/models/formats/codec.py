@@ -1,26 +1,13 @@
 """What the wire formats have in common."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import repeat
 from typing import Any
 
 from ... import _json
 from ...messages import Message, ToolCall
-from ...usage import NANO, Usage
 from ..http.reader import Json
 from ..protocol import ModelError, ToolSpec
-
-_STANDARD_COUNTS = {
-    "prompt_tokens",
-    "completion_tokens",
-    "input_tokens",
-    "output_tokens",
-    "total_tokens",
-}
-_DETAIL_NAMES = {
-    "input_tokens_details": "prompt_tokens_details",
-    "output_tokens_details": "completion_tokens_details",
-}
 
 
 def cut_short() -> ModelError:
@@ -91,36 +78,3 @@ def count(fields: object, *names: str) -> int | None:
             if type(value) in (int, float) and 0 <= value < 2**53:
                 return int(value)
     return None
-
-
-def details(usage: Mapping[str, Any]) -> Json | None:
-    others = {_DETAIL_NAMES.get(k, k): v for k, v in usage.items() if k not in _STANDARD_COUNTS}
-    return others or None
-
-
-def openai_usage(usage: object) -> Usage | None:
-    """Read the usage of Chat Completions or Responses, with their imitators' variations."""
-    prompt = count(usage, "prompt_tokens", "input_tokens")
-    output = count(usage, "completion_tokens", "output_tokens")
-    if not isinstance(usage, dict) or not (prompt or output):
-        return None  # No prompt is empty, so zeros come from a server that doesn't count.
-    of_input = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
-    of_output = usage.get("completion_tokens_details") or usage.get("output_tokens_details")
-    reasoning = count(of_output, "reasoning_tokens")
-    total = count(usage, "total_tokens") or 0
-    if prompt and output is not None and (hidden := total - prompt - output) > 0:
-        # Gemini and xAI leave reasoning out of the output, and bill it as output all the same.
-        output, reasoning = output + hidden, reasoning or hidden
-    cached = count(of_input, "cached_tokens")
-    cost: Any = usage.get("cost")
-    return Usage(
-        prompt,
-        output,
-        count(usage, "prompt_cache_hit_tokens", "cached_tokens") if cached is None else cached,
-        count(of_input, "cache_write_tokens", "cache_creation_tokens"),
-        reasoning,
-        count(of_input, "audio_tokens"),
-        count(of_output, "audio_tokens"),
-        round(cost * NANO) if type(cost) in (int, float) and 0 <= cost < NANO else None,
-        details=details(usage),
-    )

@@ -10,20 +10,24 @@ from ..http.model import HttpModel, Wire
 from ..http.reader import Json, Reader
 from ..protocol import ModelError, Reply, Request
 from . import codec
+from .statements import OpenAIStatement
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
 class _ResponsesReader(Reader):
+    statement_kind = OpenAIStatement
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._items: list[Json] = []
         self._response: Json | None = None
 
     def whole(self, body: Json) -> None:
+        self.statement.take(body)
         if body.get("error"):
             error = errors.from_payload(body)
-            error.usage = codec.openai_usage(body.get("usage"))
+            error.usage = self.statement.usage()
             raise error
         if body.get("output") or not self._items:  # A stream's last event may not repeat them.
             self._items = body["output"]
@@ -46,7 +50,7 @@ class _ResponsesReader(Reader):
     def reply(self) -> Reply:
         if self._response is None:
             raise codec.cut_short()
-        usage = codec.openai_usage(self._response.get("usage"))
+        usage = self.statement.usage()
         status = self._response.get("status") or "completed"
         if status not in ("completed", "incomplete"):
             raise ModelError("server_error", f"the response is {status}", usage=usage)

@@ -42,8 +42,8 @@ class HttpModel(ABC):
     settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
     stream: bool | None = None
     max_output_tokens: int | None = None
-    idle_timeout_s: float = 120.0
-    reply_timeout_s: float = 180.0
+    idle_timeout_s: float = 600.0
+    reply_timeout_s: float = 600.0
     prices: Prices | None = None
     provider: str = ""
 
@@ -65,6 +65,8 @@ class HttpModel(ABC):
         self.settings, self.headers = self.settings or {}, dict(self.headers or {})
         if reserved := [name for name in _RESERVED if name in self.settings]:
             raise ValueError(f"settings can't have {reserved[0]!r}, which each request sets")
+        if self.settings.get("background"):
+            raise ValueError("settings can't have 'background': a run waits for its own replies")
         self.settings = _json.loads(_json.dumps(dict(self.settings)))
         for name in self.cap_settings:
             self.max_output_tokens = self.settings.get(name, self.max_output_tokens)

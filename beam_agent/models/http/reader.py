@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from time import monotonic
-from typing import Any
+from typing import Any, ClassVar
 
 from ...messages import ToolCall
 from ...usage import Usage
@@ -13,6 +13,25 @@ from ..tokens import delta_tokens
 Json = dict[str, Any]
 
 
+class Statement(ABC):
+    """Gathers what a provider says that one request has used."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+
+    @abstractmethod
+    def take(self, holder: Json) -> None:
+        """Take an object of the reply that may speak of its usage or its model."""
+
+    @abstractmethod
+    def usage(self) -> Usage | None:
+        """Return the usage of a reply that has ended."""
+
+    def so_far(self) -> Usage:
+        """Return what is known of the usage of a reply that failed."""
+        return Usage()
+
+
 class Reader(ABC):
     """Builds one reply from a whole JSON body, or from a stream's events.
 
@@ -20,11 +39,13 @@ class Reader(ABC):
     """
 
     ended = False
+    statement_kind: ClassVar[type[Statement]]
 
     def __init__(self, origin: str, streamed: bool, request: Request, progress: Progress) -> None:
         self.streamed = streamed
         self.cap = request.max_output_tokens
         self.progress = progress
+        self.statement = self.statement_kind(progress)
         self._origin = origin
         self._on_delta = request.on_delta
         self._started = monotonic()
@@ -41,10 +62,6 @@ class Reader(ABC):
     @abstractmethod
     def reply(self) -> Reply:
         """Return what was read, or raise `cut_short()`."""
-
-    def spent(self) -> Usage:
-        """Return what is known of the usage of a reply that failed."""
-        return Usage()
 
     def token(self, text: str, *, answer: bool = True) -> None:
         """Note a streamed piece of any kind, and pass it on if it is part of the `answer`."""

@@ -58,7 +58,7 @@ async def _exchange(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: flo
     """Return None if there was no descriptor to connect with."""
     accepted = False
     session, progress = await pools.session(), reader.progress
-    progress.usage = reader.spent()
+    progress.usage = reader.statement.so_far()
     try:
         async with (
             asyncio.timeout(idle_s) as idle,
@@ -94,13 +94,17 @@ async def _exchange(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: flo
             return None
         # Once it is connected, the server may have read the request, and will bill for it.
         unsent = isinstance(caught, _NEVER_CONNECTED)
-        error = ModelError("connection", _name(caught), usage=None if unsent else reader.spent())
+        error = ModelError(
+            "connection", _name(caught), usage=None if unsent else reader.statement.so_far()
+        )
         if type(caught) is TimeoutError:
-            error = ModelError("timeout", f"nothing came for {idle_s:g} s", usage=reader.spent())
+            error = ModelError(
+                "timeout", f"nothing came for {idle_s:g} s", usage=reader.statement.so_far()
+            )
     except _MALFORMED as caught:
         error = ModelError("invalid_response", f"the reply can't be read: {_name(caught)}")
     message = redact(error.message, endpoint.secrets)  # Before any cut, which could halve one.
-    usage = error.usage or (reader.spent() if accepted else None)
+    usage = error.usage or (reader.statement.so_far() if accepted else None)
     progress.usage = usage or NOTHING
     raise ModelError(error.kind, message[:2000], retry_after=error.retry_after, usage=usage)
 

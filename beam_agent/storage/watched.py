@@ -5,6 +5,7 @@ alive for both. So a connection that has heard nothing for a while asks, on a se
 whether the server is still at work on its statement.
 """
 
+import select
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -21,6 +22,8 @@ from psycopg.errors import ConnectionTimeout
 from .stalls import BRIEF_S, Stalls
 
 _T = TypeVar("_T")
+# Not psycopg's default, written in C: in 3.2.4 it never resumes an operation that gets no answer.
+_wait = waiting.wait_poll if hasattr(select, "poll") else waiting.wait_select
 _TICK_S = 0.1
 _PROBES = 4  # In one silence, so that a slow answer to the first still comes in time.
 _LONGEST_STATEMENT = 100  # In silences. A frozen process can look busy for ever.
@@ -104,7 +107,7 @@ class Watched(psycopg.Connection[Any]):
         Ctrl-C hangs up, where psycopg would ask the server to cancel and then wait again.
         """
         try:
-            return waiting.wait(self._watch(gen), self.pgconn.socket, interval=_TICK_S)
+            return _wait(self._watch(gen), self.pgconn.socket, interval=_TICK_S)
         except BaseException as error:
             if isinstance(error, ConnectionTimeout) or not isinstance(error, Exception):
                 if self.process:

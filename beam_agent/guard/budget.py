@@ -73,10 +73,12 @@ def _open_stored(store: "StoreLike", name: object) -> Account:
 
 def with_budget(allowances: tuple[Allowance, ...], budget: Budget) -> tuple[Allowance, ...]:
     """Add a budget. An account is charged only once, under the strictest of its limits."""
-    limits, limit = dict(allowances), limit_of(budget.max_tokens, budget.max_cost_usd)
-    limits[budget._account] = Amount(*map(min, limit, limits.get(budget._account, limit)))
+    by_identity = {each.account.identity: each for each in allowances}
+    added = Allowance(budget._account, limit_of(budget.max_tokens, budget.max_cost_usd))
+    account, limit = by_identity.get(added.account.identity, added)
+    by_identity[account.identity] = Allowance(account, Amount(*map(min, limit, added.limit)))
     # In one order for all runs, so that no two wait for each other's holds.
-    return tuple(sorted(map(Allowance._make, limits.items()), key=lambda a: a.account.identity))
+    return tuple(by_identity[identity] for identity in sorted(by_identity))
 
 
 def check_spendable(allowances: tuple[Allowance, ...]) -> None:

@@ -8,7 +8,6 @@ The process's running total is stored with each charge, as a receipt. A round th
 commit went unconfirmed, can therefore be tried again without charging anything twice.
 """
 
-import logging
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,7 +19,7 @@ from weakref import WeakValueDictionary
 
 from sqlalchemy import Connection
 
-from .._runtime import chores
+from .._runtime import chores, notices
 from .._runtime.drains import on_drain
 from .._runtime.exits import at_exit
 from .._runtime.forks import after_fork
@@ -33,6 +32,7 @@ from .limits import MS, Breach
 _ROUND_SIZE = 500
 _RETRY_SECONDS = 0.25
 _EXIT_SECONDS = 5.0
+_log = notices.divert("beam_agent.budgets")
 _accounts: "WeakValueDictionary[tuple[Store, str], StoredAccount]" = WeakValueDictionary()
 
 
@@ -54,7 +54,7 @@ class StoredAccount(Account):
     """`spent` is this process's running total, of which `_stored` is known to be in the store."""
 
     def __init__(self, store: Store, name: str) -> None:
-        super().__init__(f"{name} in {store}")
+        super().__init__(f"{name} in {store.database_id}")
         self._store, self._name = store, name
         self._payer = unique_id()
         self._stored = ZERO
@@ -168,8 +168,8 @@ def _store_the_rest() -> None:
         while (owed := account.spent.minus(account._stored)) != ZERO and monotonic() < deadline:
             sleep(0.01)
         if owed != ZERO:
-            message = "The budget %s is out of reach, and was not charged %d tokens (%d nano-USD)"
-            logging.getLogger("beam_agent").error(message, account.identity, *owed)
+            message = "The budget %s in %s is out of reach, and lacks %d tokens (%d nano-USD)"
+            _log.error(message, account._name, account._store, *owed)
 
 
 at_exit(_store_the_rest)

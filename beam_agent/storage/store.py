@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
+from hashlib import sha256
 from typing import Any, TypeAlias, TypeVar
 
 from sqlalchemy import Connection, make_url
@@ -37,6 +38,12 @@ class Store:
     def has_password(self) -> bool:
         """Say whether the URL holds a secret, which a pickle of this store would carry."""
         return urls.has_password(make_url(self._url))
+
+    @property
+    def database_id(self) -> str:
+        """Return the same id for stores that differ only in their timeouts."""
+        url = make_url(self._url).difference_update_query(["timeout"])
+        return sha256(url.render_as_string().encode()).hexdigest()
 
     def read_sync(self, work: Callable[[Connection], _T]) -> _T:
         """Run `work` on one snapshot of the store, in this thread."""

@@ -90,3 +90,13 @@ async def test_a_childs_stricter_limit_on_its_parents_account_holds(store):
     budget = Budget(max_tokens=10_000, store=store, name="team")
     assert (await Agent(model, tools=[child.as_tool("child")], budget=budget).run("go")).ok
     assert (child.model.requests, await budget.spent_tokens()) == ([], 30)
+
+
+async def test_one_budget_under_two_timeouts_is_charged_once(store_url):
+    patient = f"{store_url}{'&' if '?' in store_url else '?'}timeout=20"
+    ours, theirs = (
+        Budget(max_tokens=10**6, store=url, name="team") for url in (store_url, patient)
+    )
+    model = ScriptedModel([call("child", goal="go"), "done"])
+    run = await Agent(model, tools=[spender(theirs).as_tool("child")], budget=ours).run("go")
+    assert await ours.spent_tokens() == run.usage.total_tokens == 130

@@ -120,7 +120,7 @@ class StoredJournal(Journal):
     @asynccontextmanager
     async def _admit(self) -> AsyncIterator[sessions.Lease]:
         asked = monotonic()
-        async with self.turnstile.admit():
+        async with self.turns.held():
             self._end_if_stranded()
             self._store.check_queued(since=asked)
             yield sessions.Lease(self._id, LEASE_SECONDS)
@@ -177,7 +177,7 @@ class StoredJournal(Journal):
             loop = turn.task.get_loop()
             if loop.is_closed() or (exiting and not loop.is_running()):
                 self._end(turn)
-                self.turnstile.pass_over_closed()
+                self.turns.pass_over_closed()
 
     async def _await_last_write(self, turn: _Turn) -> None:
         if turn.last_write is None:

@@ -49,6 +49,7 @@ class ScriptedModel(FunctionModel):
     """Plays its script in order, one entry an attempt, and keeps the `requests` that it got.
 
     With `repeat`, it starts over at the end. `delay_s` is how long each reply takes.
+    An empty reply is asked for again, so one that ends the script answers those attempts too.
     """
 
     def __init__(
@@ -66,15 +67,25 @@ class ScriptedModel(FunctionModel):
         self.requests: list[Request] = []
         self.delay_s = delay_s
         self.repeat = repeat
+        self._echoes = 0
 
     async def _play(self, request: Request) -> Scripted:
-        position = len(self.requests)
+        position = len(self.requests) - self._echoes
+        asked_again = position and self.requests[-1].messages is request.messages
         self.requests.append(request)
+        if asked_again and self._ended_empty(position):
+            self._echoes += 1
+            return self.script[-1]
         if position >= len(self.script) and not self.repeat:
             raise LookupError(f"the script has only {len(self.script)} replies")
         if self.delay_s:
             await asyncio.sleep(self.delay_s)
         return self.script[position % len(self.script)]
+
+    def _ended_empty(self, position: int) -> bool:
+        last = self.script[-1]
+        text = last.text if isinstance(last, Reply) and not last.tool_calls else last
+        return position % len(self.script) == 0 and isinstance(text, str) and not text.strip()
 
     def __repr__(self) -> str:
         return f"ScriptedModel(name={self.name!r})"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from .._text import clip
 from ..messages import Message
+from ..models.endings import was_paused
 
 Compressor = Callable[[list[Message], int], Sequence[Message]]
 """`compressor(messages, limit)` returns at most `limit` messages. It may be async."""
@@ -38,6 +39,7 @@ def lay_out(messages: Sequence[Message], goal: Message | None) -> Layout:
         else:
             exchanges.append([index])
         asked = message.role == "user" and message is not goal and not _is_summary(message)
+        asked = asked or was_paused(message)  # The reply that goes on with it belongs to it.
     if exchanges and exchanges[-1][-1] == len(messages) - 1:
         pinned += exchanges.pop()
     return Layout(pinned, exchanges)

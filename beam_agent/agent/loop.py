@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from .. import _json
 from ..events import ErrorType
 from ..guard.failures import Failure
 from ..guard.turn import Refusal, Turn, start_routes
@@ -11,11 +12,15 @@ from .calls import check_calls, close_calls, executor_for, run_calls, take_resul
 from .context import fit_context, halve_context
 from .state import RunState
 from .verification import verify
+from .written_calls import is_written_call
+
+_CALL_PROPERLY = "You wrote a tool call as text, so nothing ran. Make it again, as a real call."
+_NEVER_CALLED = "the model wrote a tool call as text; check that its server parses tool calls"
 
 
 async def loop(state: RunState) -> None:
     await _start_up(state)
-    executor = executor_for(state)
+    executor, owes_a_call = executor_for(state), False
     while True:
         if state.calls:
             await run_calls(state, executor)
@@ -23,16 +28,32 @@ async def loop(state: RunState) -> None:
                 return None
         state.check_limits("before_step")
         await fit_context(state)
-        reply = await _ask_model(state)
+        reply, paused = await _ask_model(state)
         if reply.tool_calls:
+            owes_a_call = False
             check_calls(state)
+        if reply.tool_calls or paused:
             continue
+        if owes_a_call:  # It needed the tool, so an answer without it is a guess.
+            raise Failure(ErrorType.EXECUTION_FAILED, _NEVER_CALLED)
         typed = state.agent._output
-        state.output, problem = typed.parse(reply.content) if typed else (None, None)
+        output, problem = typed.parse(reply.content) if typed else (None, None)
+        if state.tools and _meant_to_call(state, reply.content, output):
+            owes_a_call = True
+            state.transcript.add(Message("user", _CALL_PROPERLY))
+            continue
+        state.output = output
         if problem is None or state.output_retries >= state.limits.max_output_retries:
             return await verify(state, reply.content, problem)
         state.output_retries += 1
         state.transcript.add(Message("user", f"That answer is not valid: {problem}\nAnswer again."))
+
+
+def _meant_to_call(state: RunState, answer: str, output: object) -> bool:
+    """An output type may itself have the shape of a call, as a planner's does."""
+    if not is_written_call(answer, state.tools):
+        return False
+    return not is_written_call(_json.dumps(output).decode(), state.tools)
 
 
 async def _start_up(state: RunState) -> None:
@@ -54,8 +75,8 @@ async def _start_up(state: RunState) -> None:
         await state.options.on_start()
 
 
-async def _ask_model(state: RunState) -> Message:
-    """Add the model's next reply to the transcript, and return it."""
+async def _ask_model(state: RunState) -> tuple[Message, bool]:
+    """Add the model's next reply to the transcript. Return it, and whether it is paused."""
     transcript, hooks, deps = state.transcript, state.agent._model_hooks, state.options.deps
     shrink = partial(halve_context, state)
     turn = Turn(state.scope, state.routes, state.estimator, hooks, deps, shrink)
@@ -72,4 +93,4 @@ async def _ask_model(state: RunState) -> Message:
         del transcript.context[-1 - len(reply.tool_calls) :]
         transcript.withdraw_input(from_record=False)
         raise
-    return reply
+    return reply, turn.paused

@@ -6,11 +6,17 @@ from .. import _json
 from .._text import encodable, one_line
 from ..events import ErrorType
 from ..messages import Message, ToolCall
-from ..models.protocol import FINISH_REASONS, Reply
+from ..models.endings import ending_of
+from ..models.protocol import Reply
 from ..usage import Usage
 from .failures import Failure
+from .thoughts import answer_in
 
-CUT_OFF = {"length": "the output limit", "content_filter": "a content filter"}
+CUT_OFF = {
+    "length": "the output limit",
+    "content_filter": "a content filter",
+    "other": "a fault or an unknown cause",
+}
 
 
 def to_message(reply: object) -> Message:
@@ -20,7 +26,8 @@ def to_message(reply: object) -> Message:
     if reply.usage is not None and not isinstance(reply.usage, Usage):
         raise TypeError(f"its usage is a {type(reply.usage).__name__}")
     calls = tuple(map(_tidied, reply.tool_calls)) if reply.tool_calls else ()
-    return Message("assistant", reply.text, calls, None, reply.provider_data)
+    text = answer_in(reply.text) if isinstance(reply.text, str) else reply.text
+    return Message("assistant", text, calls, None, reply.provider_data)
 
 
 def malformed(source: str, error: Exception) -> Failure:
@@ -40,12 +47,15 @@ def with_usable_ids(message: Message, position: int, used_ids: set[str]) -> Mess
 
 
 def finish_reason(reply: Reply) -> str:
-    """Return one of our five reasons. Unless the reply was cut off, its calls decide."""
-    given = reply.finish_reason
-    reason = FINISH_REASONS.get(str(given).lower(), "other") if given else "stop"
-    if reason == "length" or reason == "content_filter":
-        return reason
-    return "tool_calls" if reply.tool_calls else "other" if reason == "other" else "stop"
+    """Return one of our six reasons. Unless the reply was cut off, its calls decide."""
+    ending = ending_of(reply.finish_reason) if reply.finish_reason else "stop"
+    if ending in ("stop", "tool_calls", "paused"):
+        return "tool_calls" if reply.tool_calls else "paused" if ending == "paused" else "stop"
+    return ending if ending in CUT_OFF else "other"
+
+
+def is_empty(message: Message, finish_reason: str | None) -> bool:
+    return finish_reason == "stop" and (not message.content or message.content.isspace())
 
 
 def _tidied(call: object) -> ToolCall:

@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from .. import events
 from .._text import encodable, one_line
-from ..events import ErrorType
+from ..events import ErrorType, ModelErrorKind
 from ..messages import Message
 from ..models.policies import Route
 from ..models.prices import find_prices
@@ -25,6 +25,7 @@ from .limits import MS, Breach
 from .scope import Scope
 from .spans import Fields
 from .steps import ModelStep, WaitStep
+from .thoughts import AnswerDeltas
 
 _SHARE_GROWTH = 8
 _Deps = TypeVar("_Deps")
@@ -109,11 +110,16 @@ class Turn:
         self._announce()
         if attempt.step.error_type and (breach := attempt.cut_by()):
             raise self._scope.reject(breach, "after_step")
-        reason = self._finish_reason or attempt.step.finish_reason
+        reason = self._finish_reason = self._finish_reason or attempt.step.finish_reason
         if cause := replies.CUT_OFF.get(reason or ""):
             failure = Refusal if reason == "content_filter" else Failure
             raise failure(ErrorType.EXECUTION_FAILED, f"the reply was cut off by {cause}")
         return attempt.step
+
+    @property
+    def paused(self) -> bool:
+        """Whether the concluded reply is to be sent back, for the model to go on with it."""
+        return self._finish_reason == "paused"
 
     def _announce(self) -> None:
         attempt, self._last = self._last, None
@@ -180,10 +186,15 @@ class Turn:
             "model": route.name,
             "provider": route.provider,
         }
+        if request.on_delta:
+            request = replace(request, on_delta=AnswerDeltas(request.on_delta).feed)
         return Attempt(self._scope, route, request, labels, self._estimator)
 
     async def _ask_routes(self, request: Request) -> Message:
-        """Make attempts until one succeeds. A hook may have several of these under way."""
+        """Make attempts until one succeeds. A hook may have several of these under way.
+
+        An empty reply is tried again too. The last is returned, for verification to refuse.
+        """
         scope, index, failures, wanted = self._scope, self._first_route, 0, 0
         while True:
             route = self._routes[index]
@@ -202,19 +213,34 @@ class Turn:
                 delay = route.retry.delay(error, failures)
                 if delay is not None and delay < scope.time_left_s():
                     await self._wait("retry", delay, labels)
-                elif (index := index + 1) < len(self._routes):
-                    scope.point(events.FELL_BACK, {}, fallback=self._routes[index].name, **labels)
+                elif self._falls_back(index := index + 1, labels):
                     failures = 0
                 else:
                     raise
             else:
                 self._announce()
                 self._last = attempt
-                if not (attempt.cap and attempt.outgrew_its_share()):
+                if attempt.cap and attempt.outgrew_its_share():
+                    wanted = attempt.cap * _SHARE_GROWTH
+                elif not replies.is_empty(message, attempt.step.finish_reason):
                     return message
+                else:
+                    failures += 1
+                    labels = {**attempt.labels, "error_type": ModelErrorKind.INVALID_RESPONSE}
+                    if failures < route.retry.max_attempts:
+                        scope.point(events.RETRIED, {"delay": 0}, **labels)
+                    elif self._falls_back(index := index + 1, labels):
+                        failures = 0
+                    else:
+                        return message
+                    attempt.step.message = Message("assistant", "")
                 self._announce()
-                wanted = attempt.cap * _SHARE_GROWTH
             scope.check_time("before_step")
+
+    def _falls_back(self, index: int, labels: Fields) -> bool:
+        if exists := index < len(self._routes):
+            self._scope.point(events.FELL_BACK, {}, fallback=self._routes[index].name, **labels)
+        return exists
 
     async def _shrunk(self, labels: Fields) -> bool:
         self._smaller = await self._shrink() if self._shrink else None

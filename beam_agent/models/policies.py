@@ -29,7 +29,8 @@ class Retry:
 
     def delay(self, error: ModelError, attempts: int) -> float | None:
         """Return the seconds to wait after this many failed attempts, or None to give up."""
-        if not error.transient or attempts >= self.max_attempts:
+        worth_it = error.transient if error.retry is None else error.retry
+        if not worth_it or attempts >= self.max_attempts:
             return None
         if error.retry_after is not None and error.retry_after >= 0:
             return error.retry_after

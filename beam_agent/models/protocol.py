@@ -45,8 +45,9 @@ class Request:
 class Reply:
     """A model's whole answer to a request.
 
-    A `finish_reason` of `length` or `content_filter` marks it as cut off. `provider_data` stays on
-    the reply's `Message`. `time_to_first_token` is in seconds.
+    A `finish_reason` of `length`, `content_filter` or an unknown word marks it as cut off, and
+    `paused` asks for another turn. `provider_data` stays on the reply's `Message`.
+    `time_to_first_token` is in seconds.
     """
 
     text: str = ""
@@ -79,7 +80,8 @@ class ModelError(Exception):
     """A classified failure of one attempt. A `kind` that is no `ModelErrorKind` counts as `other`.
 
     `retry_after` is in seconds. `usage` is what the failed attempt was billed for: leave it out if
-    that is nothing, and pass `Usage()` if it is unknown.
+    that is nothing, and pass `Usage()` if it is unknown. `retry` says whether to try again,
+    whatever the kind.
     """
 
     def __init__(
@@ -89,6 +91,7 @@ class ModelError(Exception):
         *,
         retry_after: float | None = None,
         usage: Usage | None = None,
+        retry: bool | None = None,
     ) -> None:
         if not isinstance(retry_after, int | float | None):
             raise TypeError(f"retry_after is a number of seconds, not {retry_after!r}")
@@ -97,22 +100,12 @@ class ModelError(Exception):
         self.message = message
         self.retry_after = retry_after
         self.usage = usage
+        self.retry = retry
 
     @property
     def transient(self) -> bool:
-        """Whether the same request may work later."""
+        """Whether the fault is the server's or the network's, and likely to pass."""
         return self.kind in _TRANSIENT or (self.kind == "other" and self.retry_after is not None)
 
     def __str__(self) -> str:
         return f"{self.args[0]}: {self.message}" if self.message else str(self.args[0])
-
-
-FINISH_REASONS = {
-    **dict.fromkeys(("stop", "end_turn", "stop_sequence", "eos", "eos_token"), "stop"),
-    **dict.fromkeys(("tool_calls", "tool_use", "function_call"), "tool_calls"),
-    **dict.fromkeys(("length", "max_tokens", "max_output_tokens", "model_length"), "length"),
-    "model_context_window_exceeded": "length",
-    **dict.fromkeys(("content_filter", "refusal", "safety", "recitation"), "content_filter"),
-    **dict.fromkeys(("prohibited_content", "blocklist", "spii"), "content_filter"),
-}
-"""Providers' reasons for ending a reply, in lower case, and ours."""

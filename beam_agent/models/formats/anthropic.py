@@ -8,16 +8,20 @@ from typing import Any
 from yarl import URL
 
 from ...messages import Message, ToolCall
+from ..endings import ending_of
 from ..http import errors
-from ..http.model import HttpModel, Wire
+from ..http.model import Wire
 from ..http.reader import Json, Reader
 from ..protocol import Reply, Request
 from . import codec
+from .reasoning import ReasoningModel
 from .statements import MessagesStatement
 
 _DEFAULT_OUTPUT_TOKENS = 8192
 _NOT_IN_AN_ID = re.compile(r"[^A-Za-z0-9_-]")
 _CACHE = {"cache_control": {"type": "ephemeral"}}
+_THINKING = ("thinking", "redacted_thinking")
+_SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 _GROWS = {
     "text_delta": ("text", "text"),
     "thinking_delta": ("thinking", "thinking"),
@@ -35,6 +39,7 @@ class _MessagesReader(Reader):
         self._blocks: dict[int, Json] = {}
         self._pieces: dict[tuple[int, str], list[str]] = {}
         self._reason: str | None = None
+        self._working = False
 
     def whole(self, body: Json) -> None:
         if body.get("error"):
@@ -52,10 +57,15 @@ class _MessagesReader(Reader):
                 source, field = _GROWS[delta["type"]]
                 self._pieces.setdefault((event["index"], field), []).append(delta[source])
                 self.token("" if field == "signature" else delta[source], answer=field == "text")
+            else:
+                self._amend(self._blocks.get(event["index"], {}), delta)
         elif kind == "content_block_start":
             block = self._blocks[event["index"]] = event["content_block"]
+            self._working = block["type"] != "text"
             if block.get("text"):
-                self.token(block["text"])
+                self.token(block["text"], answer=not self._working)
+            if block["type"] == "fallback":  # It names the model that takes over.
+                self.statement.take(block.get("to") or {})
         elif kind == "message_start":
             self.statement.take(event["message"])
         elif kind == "message_delta":
@@ -65,16 +75,25 @@ class _MessagesReader(Reader):
             self.ended = True
         elif kind == "error" or event.get("error"):
             raise errors.from_payload(event)
-        return kind != "ping"
+        # Pings are all that comes while the model thinks unseen, or a server's tool runs.
+        return kind != "ping" or self._working
+
+    def _amend(self, block: Json, delta: Json) -> None:
+        if delta["type"] == "citations_delta":
+            block["citations"] = [*(block.get("citations") or ()), delta["citation"]]
+        elif delta["type"] == "compaction_delta":  # It has the whole of each field.
+            block.update((k, v) for k, v in delta.items() if k != "type" and v is not None)
 
     def reply(self) -> Reply:
         if not (self.ended or self._reason):
             raise codec.cut_short()
+        usage = self.statement.usage()
+        codec.check_ending(self._reason, usage)
         for (index, field), pieces in self._pieces.items():
             block = self._blocks[index]
             start = "" if field == "input" else block.get(field) or ""  # An input starts as {}.
             block[field] = start + "".join(pieces)
-        blocks = list(self._blocks.values())
+        blocks = _without_declined_calls(list(self._blocks.values()))
         texts = [block["text"] for block in blocks if block["type"] == "text"]
         calls = [
             ToolCall(block.get("id") or "", block["name"], codec.as_text(block.get("input")))
@@ -82,13 +101,22 @@ class _MessagesReader(Reader):
             if block["type"] == "tool_use"
         ]
         keep: Json = {}
-        if any(block["type"] not in ("text", "tool_use") for block in blocks):
+        paused = ending_of(self._reason) == "paused"
+        if paused or any(block["type"] not in ("text", "tool_use") for block in blocks):
             keep = {"blocks": list(map(_emptied, blocks)), "lengths": list(map(len, texts))}
-        return self.build("".join(texts), calls, self.statement.usage(), self._reason, keep)
+        if paused:
+            keep["paused"] = True
+        return self.build("".join(texts), calls, usage, self._reason, keep)
+
+
+def _without_declined_calls(blocks: list[Json]) -> list[Json]:
+    """What comes before a `fallback` block is from a model that declined to finish."""
+    last = max((i for i, block in enumerate(blocks) if block["type"] == "fallback"), default=0)
+    return [block for i, block in enumerate(blocks) if i >= last or block["type"] != "tool_use"]
 
 
 @dataclass(eq=False)
-class AnthropicMessages(HttpModel):
+class AnthropicMessages(ReasoningModel):
     """Any server with `/v1/messages`. `cache=False` turns prompt caching off."""
 
     _: KW_ONLY
@@ -117,14 +145,27 @@ class AnthropicMessages(HttpModel):
         versioned = base.path.rstrip("/").endswith(("/v1", "/v1/messages"))
         return self.path if versioned else f"/v1{self.path}"
 
+    @staticmethod
+    def without_reasoning(kept: Json) -> Json:
+        blocks = [block for block in kept.get("blocks", ()) if block["type"] not in _THINKING]
+        return {**kept, "blocks": blocks}
+
     def encode(self, request: Request, wire: Wire) -> Json:
-        system, turns = codec.split_system(request.messages)
+        system, turns = codec.split_system(request.messages, wire.origin)
+        must_reason = codec.REASONING_DEMANDED in wire.refused
+        unpaired = _unpaired(turns, wire.origin)
         messages: list[Json] = []
         for turn in turns:
             role = "assistant" if turn.role == "assistant" else "user"
-            if not messages or messages[-1]["role"] != role:
-                messages.append({"role": role, "content": []})
-            messages[-1]["content"] += _blocks(turn, wire.origin)
+            content = _blocks(turn, wire.origin)
+            if turn.tool_calls and must_reason and content[0]["type"] != "thinking":
+                content.insert(0, {"type": "thinking", "thinking": " ", "signature": ""})
+            if unpaired:
+                content = [block for block in content if _server_call_id(block) not in unpaired]
+            if messages and messages[-1]["role"] == role:
+                messages[-1]["content"] += content
+            elif content or role == "user":
+                messages.append({"role": role, "content": content})
         body: Json = {"max_tokens": request.max_output_tokens, "messages": messages}
         if system:
             body["system"] = [{"type": "text", "text": system}]
@@ -132,9 +173,12 @@ class AnthropicMessages(HttpModel):
             body["tools"] = [codec.tool_fields(tool, "input_schema") for tool in request.tools]
         if self.cache:  # One mark for what all runs share, and one for this run's next turn.
             for blocks in (body.get("system") or body.get("tools"), messages[-1]["content"]):
-                if blocks:
+                if blocks and blocks[-1].get("type") not in (*_THINKING, "fallback"):
                     blocks[-1] = {**blocks[-1], **_CACHE}
         return body
+
+    def refused_field(self, complaint: str, body: Json) -> str | None:
+        return codec.REASONING_DEMANDED if codec.REASONING_DEMANDED in complaint else None
 
 
 def _blocks(message: Message, origin: str) -> list[Json]:
@@ -152,14 +196,44 @@ def _blocks(message: Message, origin: str) -> list[Json]:
     )
     kept = codec.kept(message, origin)
     blocks: list[Json] = []
-    texts = codec.pieces(message.content, kept)
-    for block in kept.get("blocks", ()):
+    stored = kept.get("blocks", ())
+    texts = codec.pieces(message.content, kept, (b for b in stored if b["type"] == "text"))
+    for block in stored:
         if block["type"] == "tool_use":
             blocks += islice(uses, 1)
+        elif "input" in block:  # A server's own call, whose input is streamed as text.
+            blocks.append({**block, "input": codec.parse_object(block["input"]) or {}})
         else:
             blocks.append({**block, "text": next(texts)} if block["type"] == "text" else block)
     blocks += [{"type": "text", "text": next(texts)}, *uses]  # What had no place there.
     return [block for block in blocks if block["type"] != "text" or block["text"].strip()]
+
+
+def _server_call_id(block: Json) -> str | None:
+    """Return the id that ties a server's own tool call to its result, if the block is either."""
+    if block["type"] in _SERVER_CALLS:
+        return block.get("id")
+    return None if block["type"] == "tool_result" else block.get("tool_use_id")
+
+
+def _unpaired(turns: list[Message], origin: str) -> set[str]:
+    """Find a server's calls and results that have lost their other half, which it would refuse.
+
+    A call made since the user last spoke is still open: its result comes with the next reply.
+    """
+    unpaired: set[str] = set()
+    still_open: set[str] = set()
+    for turn in turns:
+        if turn.role == "user":
+            still_open.clear()
+        for block in codec.kept(turn, origin).get("blocks", ()):
+            if id := _server_call_id(block):
+                unpaired ^= {id}
+                if block["type"] in _SERVER_CALLS:
+                    still_open.add(id)
+            elif block["type"] == "fallback":
+                still_open.clear()
+    return unpaired - still_open
 
 
 def _emptied(block: Json) -> Json:

@@ -1,25 +1,18 @@
 """OpenAI's Chat Completions format, which most other servers speak too."""
 
-import re
-from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field
-from hashlib import sha256
 from typing import Any
 
 from ...messages import Message, ToolCall
+from ..endings import ending_of
 from ..http import errors
-from ..http.model import HttpModel, Wire
+from ..http.model import Wire
 from ..http.reader import Json, Reader
 from ..protocol import ModelError, Reply, Request
 from ..tokens import text_tokens
-from . import codec
+from . import codec, repairs
+from .reasoning import ReasoningModel
 from .statements import OpenAIStatement
-
-_REASONING = ("reasoning_content", "reasoning")
-_GAVE_UP = ("error", "abort", "insufficient_system_resource", "malformed_function_call")
-_STRICT_SERVER = (
-    r"role 'user' after role 'tool'|roles must alternate|tool call id was|\.id': string too"
-)
 
 
 @dataclass(slots=True)
@@ -80,8 +73,7 @@ class _ChatReader(Reader):
         if not (self.ended or self._reason):
             raise codec.cut_short()
         usage = self.statement.usage()
-        if self._reason and self._reason.lower() in _GAVE_UP:
-            raise ModelError("server_error", f"the server gave up: {self._reason}", usage=usage)
+        codec.check_ending(self._reason, usage)
         fields: Json = {name: "".join(parts) for name, parts in self._reasoning.items()}
         if self._details:
             fields["reasoning_details"] = list(map(_join_detail, self._details))
@@ -102,13 +94,17 @@ class _ChatReader(Reader):
                 if choice.get("error"):
                     raise errors.from_payload(choice)
                 self._reason = choice.get("finish_reason") or self._reason
+                # OpenRouter may say "stop" of a reply that its provider threw out.
+                native = choice.get("native_finish_reason")
+                if native and ending_of(native) in ("malformed", "content_filter"):
+                    self._reason = native
                 return choice  # type: ignore[no-any-return]
         return None
 
     def _take(self, message: Json, fragments: Any) -> str:
         """Take all but the text of a message or a delta. Return its calls and its reasoning."""
         called = "".join(map(self._take_call, fragments))
-        for name in _REASONING:
+        for name in repairs.REASONING_FIELDS:
             if isinstance(message.get(name), str):
                 self._reasoning.setdefault(name, []).append(message[name])
         for detail in message.get("reasoning_details") or ():
@@ -117,10 +113,12 @@ class _ChatReader(Reader):
             else:
                 self._details.append([detail])
         self._extra = message.get("extra_content") or self._extra
+        if transcript := (message.get("audio") or {}).get("transcript"):
+            self._text.append(transcript)
         if message.get("refusal"):
             self._refused = True
             self._text.append(message["refusal"])
-        return called + str(next(filter(None, map(message.get, _REASONING)), ""))
+        return called + str(next(filter(None, map(message.get, repairs.REASONING_FIELDS)), ""))
 
     def _take_call(self, fragment: Json) -> str:
         function = fragment.get("function") or {}
@@ -162,7 +160,7 @@ def _join_detail(fragments: list[Json]) -> Json:
 
 
 @dataclass(eq=False)
-class OpenAIChat(HttpModel):
+class OpenAIChat(ReasoningModel):
     """Any server with `/chat/completions`. With `stream_usage`, streams report usage."""
 
     _: KW_ONLY
@@ -175,12 +173,10 @@ class OpenAIChat(HttpModel):
     cap_settings = ("max_tokens", "max_completion_tokens")
 
     def encode(self, request: Request, wire: Wire) -> Json:
-        system, turns = codec.split_system(request.messages)
+        system, turns = codec.split_system(request.messages, wire.origin)
         messages = [{"role": "system", "content": system}] if system else []
         messages += [_encode(turn, wire.origin) for turn in turns]
-        if "free-form transcript" in wire.refused:
-            messages = list(_conform(messages))
-        body: Json = {"messages": messages}
+        body: Json = {"messages": repairs.apply(messages, wire.refused)}
         if request.tools:
             body["tools"] = [{"type": "function", "function": tool} for tool in request.tools]
         if request.max_output_tokens is not None:
@@ -190,10 +186,14 @@ class OpenAIChat(HttpModel):
         return body
 
     def refused_field(self, complaint: str, body: Json) -> str | None:
-        if re.search(_STRICT_SERVER, complaint):
-            return "free-form transcript"
+        if repair := repairs.named_by(complaint):
+            return repair
         optional = ("stream_options", *self.cap_settings)
         return next((name for name in optional if name in body and name in complaint), None)
+
+    @staticmethod
+    def without_reasoning(kept: Json) -> Json:
+        return {}
 
     def _cap_name(self, wire: Wire) -> str:
         # OpenAI refuses the old name aloud, but others ignore the new one in silence.
@@ -223,21 +223,3 @@ def _encode(message: Message, origin: str) -> Json:
             if extra:
                 call["extra_content"] = extra
     return encoded
-
-
-def _conform(messages: list[Json]) -> Iterator[Json]:
-    """Meet Mistral's rules, which a history from a failed run or another provider may break."""
-
-    def short(id: str) -> str:
-        return id if len(id) == 9 and id.isalnum() else sha256(id.encode()).hexdigest()[:9]
-
-    previous = None
-    for message in messages:
-        if message["role"] == "user" and previous == "tool":
-            yield {"role": "assistant", "content": "(interrupted)"}
-        previous = message["role"]
-        if previous == "tool":
-            message["tool_call_id"] = short(message["tool_call_id"])
-        for call in message.get("tool_calls", ()):
-            call["id"] = short(call["id"])
-        yield message

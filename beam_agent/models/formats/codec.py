@@ -1,17 +1,35 @@
 """What the wire formats have in common."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
 from ... import _json
 from ...messages import Message, ToolCall
+from ...usage import Usage
+from ..endings import ending_of, was_paused
+from ..http import errors
 from ..http.reader import Json
 from ..protocol import ModelError, ToolSpec
+
+REASONING_DEMANDED = "in the thinking mode must be passed back"
+"""DeepSeek's complaint, in each format, of a tool call that another model made."""
 
 
 def cut_short() -> ModelError:
     return ModelError("connection", "the stream ended before the reply did")
+
+
+def check_ending(reason: str | None, usage: Usage | None) -> None:
+    """Raise if a reply that ended for this reason has to be thrown away."""
+    ending = ending_of(reason)
+    if ending == "malformed":
+        raise errors.slip(f"the reply is malformed: {reason}", usage)
+    if ending == "gave_up":
+        raise ModelError("server_error", f"the server gave up: {reason}", usage=usage)
+    if ending == "other":
+        said = f"the reply ended for an unknown reason: {reason}"
+        raise ModelError("invalid_response", said, usage=usage)
 
 
 def kept(message: Message, origin: str) -> Json:
@@ -20,21 +38,27 @@ def kept(message: Message, origin: str) -> Json:
     return data if isinstance(data, dict) and data.get("origin") == origin else {}
 
 
-def pieces(text: str, kept: Json) -> Iterator[str]:
+def pieces(text: str, kept: Json, places: Iterable[Json]) -> Iterator[str]:
     """Yield a message's text for each of its kept places in turn, and then empty strings.
 
     Reasoning has to go back with the text around it as it was. What is kept has only the lengths,
-    so that it holds nothing that a hook has since taken out of the message.
+    so that it holds nothing that a hook has since taken out of the message. Version 0.1.0 kept the
+    text itself in its `places`, so those are measured.
     """
-    lengths = kept.get("lengths") or ()
+    lengths = kept.get("lengths") or [len(place.get("text") or "") for place in places]
     start = 0
     for length in lengths if sum(lengths) == len(text) else [len(text)]:
         yield text[start : (start := start + length)]
     yield from repeat("")
 
 
-def split_system(messages: Iterable[Message]) -> tuple[str, list[Message]]:
-    """Fit the strictest templates: one system text, no empty turn, no two user turns in a row."""
+def split_system(messages: Sequence[Message], origin: str) -> tuple[str, list[Message]]:
+    """Fit the strictest templates: one system text, no empty turn, no two user turns in a row.
+
+    A paused reply goes back even without text, to its maker. Any other model is asked to go on.
+    """
+    if messages and was_paused(messages[-1]) and not kept(messages[-1], origin):
+        messages = [*messages, Message("user", "Go on.")]
     system: list[str] = []
     turns: list[Message] = []
     for message in messages:
@@ -42,9 +66,15 @@ def split_system(messages: Iterable[Message]) -> tuple[str, list[Message]]:
             system.append(message.content)
         elif message.role == "user" and turns and turns[-1].role == "user":
             turns[-1] = Message("user", f"{turns[-1].content}\n\n{message.content}")
-        elif message.role != "assistant" or message.tool_calls or message.content.strip():
+        elif message.role != "assistant" or _has_something_to_say(message, origin):
             turns.append(message)
     return "\n\n".join(system), turns
+
+
+def _has_something_to_say(reply: Message, origin: str) -> bool:
+    return bool(
+        reply.tool_calls or reply.content.strip() or (was_paused(reply) and kept(reply, origin))
+    )
 
 
 def tool_fields(tool: ToolSpec, schema_key: str) -> Json:

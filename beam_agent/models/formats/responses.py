@@ -6,13 +6,20 @@ from typing import Any
 
 from ...messages import Message, ToolCall
 from ..http import errors
-from ..http.model import HttpModel, Wire
+from ..http.model import Wire
 from ..http.reader import Json, Reader
 from ..protocol import ModelError, Reply, Request
 from . import codec
+from .reasoning import ReasoningModel
 from .statements import OpenAIStatement
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+_NO_REASONING = {
+    "type": "reasoning",
+    "summary": [],
+    "content": [{"type": "reasoning_text", "text": " "}],
+}
+_STATE_FIELDS = ("phase", "namespace", "caller")
 
 
 class _ResponsesReader(Reader):
@@ -22,30 +29,38 @@ class _ResponsesReader(Reader):
         super().__init__(*args)
         self._items: list[Json] = []
         self._response: Json | None = None
+        self._working = self._commenting = False
 
     def whole(self, body: Json) -> None:
+        if self._items and not body.get("output"):  # A stream's last event may not repeat them.
+            body = {**body, "output": self._items}
         self.statement.take(body)
         if body.get("error"):
             error = errors.from_payload(body)
-            error.usage = self.statement.usage()
+            error.usage = self.statement.usage() or error.usage
             raise error
-        if body.get("output") or not self._items:  # A stream's last event may not repeat them.
-            self._items = body["output"]
+        self._items = body["output"]
         self._response, self.ended = body, True
 
     def event(self, event: Json) -> bool:
         kind = event.get("type") or ""
         if kind == "response.output_text.delta":
-            self.token(event["delta"])
+            self.token(event["delta"], answer=not self._commenting)
         elif kind.endswith(".delta"):
             self.token(codec.as_text(event.get("delta")), answer=False)
+        elif kind == "response.created":
+            self.statement.take(event.get("response") or {})
+        elif kind == "response.output_item.added":
+            item = event.get("item") or {}
+            self._working, self._commenting = item.get("type") != "message", _is_commentary(item)
         elif kind == "response.output_item.done":
             self._items.append(event["item"])
         elif kind in _LAST_EVENTS:
             self.whole({"status": kind.removeprefix("response."), **event["response"]})
         elif kind == "error" or event.get("error"):
             raise errors.from_payload(event)
-        return kind not in ("keepalive", "ping")
+        # Pings are all that comes while the model thinks unseen, or a server's tool runs.
+        return kind not in ("keepalive", "ping") or self._working
 
     def reply(self) -> Reply:
         if self._response is None:
@@ -55,7 +70,9 @@ class _ResponsesReader(Reader):
         if status not in ("completed", "incomplete"):
             raise ModelError("server_error", f"the response is {status}", usage=usage)
         items = self._items
-        parts = [part for item in items if item["type"] == "message" for part in item["content"]]
+        messages = [item for item in items if item["type"] == "message"]
+        answers = [item for item in messages if not _is_commentary(item)]
+        parts = [part for item in answers or messages for part in item["content"]]
         texts = [part.get("text") or part.get("refusal") or "" for part in parts]
         calls = [
             ToolCall(item.get("call_id") or "", item["name"], codec.as_text(item.get("arguments")))
@@ -70,14 +87,32 @@ class _ResponsesReader(Reader):
             reason = "content_filter"
         elif capped or "incomplete" in (status, *(item.get("status") for item in items)):
             reason = "length"
+        elif messages and not (answers or calls):  # It has only said what it is about to do.
+            reason = "paused"
         keep: Json = {}
-        if any(item["type"] == "reasoning" or item.get("phase") for item in items):
-            emptied = [_filled(item, repeat(""), {"arguments": ""}) for item in items]
-            keep = {"items": emptied, "lengths": list(map(len, texts))}
+        if any(map(_has_state, items)):
+            # Commentary beside an answer is not in the message's text, so it is kept whole.
+            asides = [i for i, item in enumerate(items) if answers and _is_commentary(item)]
+            emptied = [
+                item if i in asides else _filled(item, repeat(""), {"arguments": ""})
+                for i, item in enumerate(items)
+            ]
+            keep = {"items": emptied, "lengths": list(map(len, texts)), "asides": asides}
+        if reason == "paused":
+            keep["paused"] = True
         return self.build("".join(texts), calls, usage, reason, keep)
 
 
-class OpenAIResponses(HttpModel):
+def _is_commentary(item: Json) -> bool:
+    return item.get("phase") == "commentary"
+
+
+def _has_state(item: Json) -> bool:
+    """Say whether an item has more to it than a `Message` can hold."""
+    return item["type"] not in ("message", "function_call") or any(map(item.get, _STATE_FIELDS))
+
+
+class OpenAIResponses(ReasoningModel):
     """Any server with `/responses`. Nothing is stored there: reasoning comes back encrypted."""
 
     vendor = "openai"
@@ -90,9 +125,19 @@ class OpenAIResponses(HttpModel):
     def min_output_tokens(self) -> int:
         return 16
 
+    @staticmethod
+    def without_reasoning(kept: Json) -> Json:
+        return {**kept, "unreasoned": True}
+
     def encode(self, request: Request, wire: Wire) -> Json:
-        system, turns = codec.split_system(request.messages)
-        items = [item for turn in turns for item in _items(turn, wire.origin)]
+        system, turns = codec.split_system(request.messages, wire.origin)
+        must_reason = codec.REASONING_DEMANDED in wire.refused
+        items: list[Json] = []
+        for turn in turns:
+            own = _items(turn, wire.origin)
+            if turn.tool_calls and must_reason and own[0]["type"] != "reasoning":
+                items.append(_NO_REASONING)
+            items += own
         body: Json = {"input": items, "store": False}
         if "include" not in wire.refused:
             body["include"] = ["reasoning.encrypted_content"]
@@ -108,6 +153,8 @@ class OpenAIResponses(HttpModel):
         return body
 
     def refused_field(self, complaint: str, body: Json) -> str | None:
+        if codec.REASONING_DEMANDED in complaint:
+            return codec.REASONING_DEMANDED
         about_it = "include" in complaint or "encrypted content is not supported" in complaint
         return "include" if about_it and "include" in body else None
 
@@ -126,15 +173,26 @@ def _items(message: Message, origin: str) -> list[Json]:
         for call in message.tool_calls
     )
     kept, items = codec.kept(message, origin), []
-    texts = codec.pieces(message.content, kept)
-    for item in kept.get("items", ()):
-        if item["type"] != "function_call":
+    stored = kept.get("items", ())
+    parts = (part for item in stored if item["type"] == "message" for part in item["content"])
+    texts = codec.pieces(message.content, kept, parts)
+    for index, item in enumerate(stored):
+        if index in kept.get("asides", ()):
+            items.append(item)
+        elif item["type"] != "function_call":
             items.append(_filled(item, texts, {}))
         elif call := next(calls, None):
             items.append(_filled(item, texts, call))
+    if kept.get("unreasoned"):  # An item's id ties it to the reasoning that came with it.
+        items = [_without_id(item) for item in items if item["type"] != "reasoning"]
     if (text := next(texts)) or not (items or message.tool_calls):  # It had no place there.
         items.append({"type": "message", "role": message.role, "content": text})
     return [*items, *calls]
+
+
+def _without_id(item: Json) -> Json:
+    needs_it = item["type"] not in ("message", "function_call")
+    return {key: value for key, value in item.items() if needs_it or key != "id"}
 
 
 def _filled(item: Json, texts: Iterator[str], call: Json) -> Json:

@@ -9,6 +9,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from ... import _json
+from ...usage import Usage
 from ..protocol import ModelError
 
 # By wording first: one status covers faults that call for opposite reactions.
@@ -18,7 +19,7 @@ _BY_WORDING = {
     "context_overflow": r"context.(length|size|window|limit)|(prompt|input) is too long"
     r"|input token.*exceed|maximum (prompt|model) length|request_too_large"
     r"|reduce the length of the messages|exceeded model token limit",
-    "content_filter": r"content_filter|content_policy_violation",
+    "content_filter": r"content_filter|policy_violation|(bio|cyber)_policy|data_inspection_failed",
 }
 _BY_STATUS = {
     401: "authentication",
@@ -33,8 +34,23 @@ _BY_STATUS = {
 _STATUS_OF_CODE = {
     r"rate_limit|resource_exhausted|too_many_requests": 429,
     r"authentication|invalid_api_key|permission": 401,
-    r"invalid_|not_found|bad_?request": 400,
+    r"invalid_|not_found|bad_?request|unsupported_|data_residency|image_|empty_image"
+    r"|failed_to_download": 400,
 }
+# The request was sound, and the server turned down what the model made of it.
+_SLIPS = re.compile(r"tool_use_failed|json_validate_failed|output_parse_failed")
+_SHOULD_RETRY = {"true": True, "false": False}
+
+
+def slip(message: str, usage: Usage | None = None) -> ModelError:
+    """The model wrote something malformed. That may be billed, and the next try needn't wait."""
+    return ModelError(
+        "invalid_response", message, retry_after=0, usage=usage or Usage(), retry=True
+    )
+
+
+def should_retry(headers: Mapping[str, str]) -> bool | None:
+    return _SHOULD_RETRY.get(headers.get("x-should-retry", ""))
 
 
 def from_response(status: int, headers: Mapping[str, str], body: bytes) -> ModelError:
@@ -46,7 +62,10 @@ def from_response(status: int, headers: Mapping[str, str], body: bytes) -> Model
     with suppress(ValueError):
         payload = _json.loads(body)
     error = from_payload(payload, status)
-    error.retry_after = _retry_after(headers)
+    if (wait_s := _retry_after(headers)) is not None:
+        error.retry_after = wait_s
+    if (told := should_retry(headers)) is not None:
+        error.retry = told
     return error
 
 
@@ -64,12 +83,15 @@ def from_payload(payload: Any, status: int | None = None) -> ModelError:
     if isinstance(relayed := fields.get("metadata"), dict) and relayed.get("raw"):
         message += f": {relayed['raw']}"  # OpenRouter's own message says only that there was one.
     prefix = "the server reported" if status is None else f"HTTP {status}"
+    said = f"{prefix}: {message}" + (f" ({codes})" if codes else "")
+    if _SLIPS.search(f"{codes} {message}"):
+        return slip(said)
     status = status or _inner_status(fields.get("code"), codes.lower())
     wording = f"{codes} {message}"[:2000].lower()
     kind = next((kind for kind, words in _BY_WORDING.items() if re.search(words, wording)), None)
     if kind is None or (status == 429 and kind != "quota_exhausted"):
         kind = _BY_STATUS.get(status, "server_error" if status >= 500 else "invalid_request")
-    return ModelError(kind, f"{prefix}: {message}" + (f" ({codes})" if codes else ""))
+    return ModelError(kind, said)
 
 
 def _inner_status(code: object, codes: str) -> int:

@@ -56,7 +56,7 @@ async def post(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: float) -
 
 async def _exchange(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: float) -> Reply | None:
     """Return None if there was no descriptor to connect with."""
-    accepted = False
+    accepted = final = False
     session, progress = await pools.session(), reader.progress
     progress.usage = reader.statement.so_far()
     try:
@@ -73,7 +73,7 @@ async def _exchange(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: flo
             if response.status >= 300:
                 said = await _read(response, _MAX_ERROR_BYTES)
                 raise errors.from_response(response.status, response.headers, bytes(said))
-            accepted = True
+            accepted, final = True, errors.should_retry(response.headers) is False
             kind = response.headers.get("Content-Type", "")
             if "event-stream" in kind or (reader.streamed and "text/plain" in kind):
                 await _read_events(response, reader, idle, idle_s)
@@ -106,7 +106,10 @@ async def _exchange(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: flo
     message = redact(error.message, endpoint.secrets)  # Before any cut, which could halve one.
     usage = error.usage or (reader.statement.so_far() if accepted else None)
     progress.usage = usage or NOTHING
-    raise ModelError(error.kind, message[:2000], retry_after=error.retry_after, usage=usage)
+    retry = False if final else error.retry
+    raise ModelError(
+        error.kind, message[:2000], retry_after=error.retry_after, usage=usage, retry=retry
+    )
 
 
 def _name(error: Exception) -> str:

@@ -1,0 +1,64 @@
+"""Going on without signed reasoning that a provider no longer accepts.
+
+A signature can be bound to all that came before it, and to the account. Compression, a hook, new
+instructions or another key then void it. Only the provider knows whether it checks, and some
+demand their reasoning back, so it is sent until it is refused.
+"""
+
+import re
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...messages import Message
+from ..http.model import HttpModel
+from ..http.reader import Json
+from ..protocol import ModelError, Reply, Request
+
+_REFUSED = re.compile(
+    r"bound to a different conversation|invalid .?(signature|data).? in .?(redacted_)?thinking"
+    r"|thinking.? blocks .*cannot be modified"
+    r"|(corrupted|invalid) thought.signature|thought.signature is not valid"
+    r"|invalid_encrypted_content|encrypted content .*could not be (verified|decrypted)"
+    r"|without its required (following|.reasoning.) item|item with id .rs_\w+. not found",
+    re.IGNORECASE,
+)
+_AFRESH = "afresh"
+"""Marks a reply that was made without the reasoning before it, which stays out from then on."""
+
+
+class ReasoningModel(HttpModel):
+    @staticmethod
+    @abstractmethod
+    def without_reasoning(kept: Json) -> Json:
+        """Return a message's `provider_data`, which may be another format's, less the reasoning."""
+
+    async def chat(self, request: Request) -> Reply:
+        usable = self._forgetting(request, _fresh_start(request.messages))
+        try:
+            return await super().chat(usable)
+        except ModelError as error:
+            if error.kind != "invalid_request" or not _REFUSED.search(error.message):
+                raise
+            bare = self._forgetting(request, len(request.messages))
+            if list(bare.messages) == list(usable.messages):
+                raise
+        reply = await super().chat(bare)
+        return replace(reply, provider_data={**(reply.provider_data or {}), _AFRESH: True})
+
+    def _forgetting(self, request: Request, count: int) -> Request:
+        """Return the request without the reasoning of its first `count` messages."""
+        if not count:
+            return request
+        messages = list(request.messages)
+        for index, message in enumerate(messages[:count]):
+            if isinstance(kept := message.provider_data, dict) and "origin" in kept:
+                messages[index] = replace(message, provider_data=self.without_reasoning(kept))
+        return replace(request, messages=messages)
+
+
+def _fresh_start(messages: Sequence[Message]) -> int:
+    for index in reversed(range(len(messages))):
+        if isinstance(kept := messages[index].provider_data, dict) and kept.get(_AFRESH):
+            return index
+    return 0

@@ -219,10 +219,11 @@ RUN = _span(
 MODEL = _span(
     "model",
     "An attempt to call a model",
-    labels=_MODEL,
-    measurements=(*USAGE_MEASUREMENTS, "time_to_first_token"),
+    labels={**_MODEL, "server_address": str, "server_port": int},
+    measurements=(*USAGE_MEASUREMENTS, "time_to_first_token", "max_output_tokens"),
     result={
-        "finish_reason": ("stop", "tool_calls", "length", "content_filter", "other"),
+        "finish_reason": ("stop", "tool_calls", "length", "content_filter", "paused", "other"),
+        "response_model": str,
         "error_type": (*ModelErrorKind, "truncated", "unexpected_result"),
     },
 )

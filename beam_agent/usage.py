@@ -31,6 +31,7 @@ class Usage:
 
     Where a provider reported nothing, as when a stream was cut short, limits and budgets are
     charged an estimate. That is in the two `estimated_` counts, and in none of the others.
+    `estimated_tokens` also has what a provider bills but leaves out of its own totals.
     """
 
     input_tokens: int | None = None

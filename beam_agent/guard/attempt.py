@@ -15,7 +15,7 @@ from .._text import one_line
 from ..events import ErrorType
 from ..messages import Message
 from ..models.policies import Route
-from ..models.prices import Pricer, Prices, known_prices
+from ..models.prices import Listing, Pricer, Prices, Receipt, bill, known_prices
 from ..models.protocol import ModelError, Reply, Request
 from ..models.tab import Progress, Tab, current_tab
 from ..models.tokens import Estimator, delta_tokens, message_tokens
@@ -33,6 +33,7 @@ _FIRST_SHARE = 4096
 _SMALLEST_SHARE = 1024
 _STORE_PATIENCE_S = 1.0
 _UNKNOWN = Usage()
+_NO_RECEIPT = Receipt()
 _sending: "ContextVar[Attempt | None]" = ContextVar("beam_agent.attempt", default=None)
 
 
@@ -160,7 +161,7 @@ class Attempt:
         model, request = self._route.model, self._request
         prompt = self._estimator.estimate(request.messages, request.tools)
         cost = per_million = 0
-        if prices := self._prices():
+        if prices := known_prices(self._route.prices):
             cost = prices.cost(Usage(prompt, 0))
             per_million = prices.cost(Usage(prompt, 10**6)) - cost
             cost = max(cost, prices.cost(Usage(prompt, 0, cache_write_tokens=prompt)))
@@ -186,6 +187,8 @@ class Attempt:
     def _open(self) -> None:
         scope, labels = self._scope, self.labels
         self.step = ModelStep(labels["iteration"], labels["attempt"], self._route.name, 0.0)
+        if server := getattr(self._route.binding, "server", None):
+            labels = {**labels, **server}
         self._span = Span(events.MODEL, scope.span, scope.ledger, labels, self._bill)
         self.step.started_ms = (self._span.started - scope.started) / MS
 
@@ -210,14 +213,14 @@ class Attempt:
         step.finish_reason = replies.finish_reason(reply)
         step.error_type = "truncated" if step.finish_reason in replies.CUT_OFF else None
         self._usage = reply.usage or _UNKNOWN
-        self._span.stop(reports.model_stop, step)
+        self._span.stop(reports.model_stop, (step, self._tab, self.cap))
         return self._message
 
     def _fail(self, error_type: str, usage: Usage | None, error: str | None) -> None:
         self._span.check_live()
         self.step.error_type, self.step.error = error_type, error
         self._usage = usage or (_UNKNOWN if self._streamed_tokens else None)
-        self._span.stop(reports.model_stop, self.step)
+        self._span.stop(reports.model_stop, (self.step, self._tab, self.cap))
 
     def _bill(self) -> Fields | None:
         """Charge the run, its ancestors and their budgets. Return what an escape's event shows."""
@@ -255,21 +258,23 @@ class Attempt:
     def _completed(self, usage: Usage, progress: Progress | None) -> Usage:
         """Add the cost, and an estimate for whatever the provider didn't report."""
         prices = self._prices(progress.prices if progress else None)
+        receipt = progress.receipt if progress else _NO_RECEIPT
         given, made = usage.input_tokens, usage.output_tokens
         if given is not None and made is not None:
             # The user's own prices come before a reported cost, and listed ones after it.
             own = isinstance(prices, Prices) and not self.step.replayed
-            if prices is None or not (own or usage.cost_nano_usd is None):
+            cost = bill(prices, usage, receipt) if prices else None
+            if cost is None or not (own or usage.cost_nano_usd is None):
                 return usage
-            return replace(usage, cost_nano_usd=prices.cost(usage))
+            return replace(usage, cost_nano_usd=cost)
         if given is None:
             given = self._estimator.estimate(self._request.messages, self._request.tools)
         if made is None:
             whole = message_tokens(self._message) if self._message else 0
             made = max(whole, self._streamed_tokens, progress.output_tokens if progress else 0)
         likely = replace(usage, input_tokens=given, output_tokens=made)
-        cost = prices.cost(likely) if prices and usage.cost_nano_usd is None else None
-        tokens = given + made - (usage.total_tokens or 0)
+        cost = bill(prices, likely, receipt) if prices and usage.cost_nano_usd is None else None
+        tokens = given + made - (usage.total_tokens or 0) + (usage.estimated_tokens or 0)
         return replace(usage, estimated_tokens=tokens, estimated_cost_nano_usd=cost)
 
     def _settle(self, usage: Usage) -> None:
@@ -282,12 +287,12 @@ class Attempt:
             if storing := account.settle(claim, amount):
                 self._storing += (storing,)
 
-    def _prices(self, called: Pricer | None = None) -> Pricer | None:
+    def _prices(self, called: Pricer | Listing | None) -> Pricer | Listing | None:
         """`called` are those of the model inside a wrapper. Given ones come before listed ones."""
         own = self._route.prices
-        if called and (isinstance(called, Prices) or not isinstance(own, Prices)):
+        if called and (isinstance(called, Prices) or isinstance(own, Listing | None)):
             return called
-        return own and known_prices(own)
+        return own
 
 
 async def _notice_company(accounts: list[Account]) -> None:

@@ -3,6 +3,7 @@
 from operator import attrgetter
 
 from ..events import USAGE_MEASUREMENTS
+from ..models.tab import Tab
 from ..usage import Usage, total
 from .spans import Fields
 from .steps import ModelStep, Step, VerificationStep, model_time_ms, tool_time_ms
@@ -18,12 +19,17 @@ def run_stop(ending: tuple[int, int, str, str, str | None]) -> tuple[Fields, Fie
     return {"iterations": iterations, "tool_calls": tool_calls}, metadata
 
 
-def model_stop(step: ModelStep) -> tuple[Fields, Fields]:
+def model_stop(ending: tuple[ModelStep, Tab | None, int | None]) -> tuple[Fields, Fields]:
+    step, tab, cap = ending
     measurements = usage_fields(step.usage) if step.usage and not step.replayed else {}
     if step.time_to_first_token_ms is not None:
         measurements["time_to_first_token"] = _ns(step.time_to_first_token_ms)
     metadata = _outcome(step.error_type)
     metadata["finish_reason"] = step.finish_reason
+    if tab and tab.requests:
+        cap, metadata["response_model"] = tab.requests[-1].cap, tab.requests[-1].listed_model()
+    if cap:
+        measurements["max_output_tokens"] = cap
     return measurements, metadata
 
 

@@ -2,16 +2,22 @@
 
 import asyncio
 import threading
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
+from time import time
 from typing import Any, NamedTuple, Protocol
 
 from .._checks import check_number
 from .._runtime.faults import FaultLog
 from .._runtime.forks import after_fork
-from ..usage import Usage
+from ..usage import NANO, Usage
+from .price_list import Entry, PriceList, Source
 
+_TERMS = ("service_tier", "speed", "inference_geo")
+_REMEMBERED_RATES = 32
+_FEES = ("requests", "web_searches", "storage_searches")
 _LISTED_AS = {
     "input": "input_mtok",
     "output": "output_mtok",
@@ -43,9 +49,9 @@ class Prices:
     reasoning: float | None = None
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            if (value := getattr(self, field.name)) is not None or field.default is not None:
-                check_number(field.name, value)
+        for kind in fields(self):
+            if (value := getattr(self, kind.name)) is not None or kind.default is not None:
+                check_number(kind.name, value)
 
     def cost(self, usage: Usage) -> int:
         write = self.input if self.cache_write is None else self.cache_write
@@ -64,40 +70,115 @@ class Prices:
         return max(0, round(micro * 1000))
 
 
-class Listing(NamedTuple):
-    """Where to look a model's prices up: by its server's URL, or else under `vendor`."""
+@dataclass(slots=True)
+class Receipt:
+    """What a reply says of its bill, besides its usage.
 
-    model: str
-    url: str
-    vendor: str
+    `fees` counts what the list prices by the thousand. `side_calls` are what the server did on the
+    way and left out of the usage, each with its model if that is another.
+    """
+
+    model: object = None
+    terms: dict[str, str] = field(default_factory=dict)
+    fees: dict[str, int] = field(default_factory=dict)
+    side_calls: Sequence[tuple[object, Usage]] = ()
 
 
-class _Listed:
-    """A listed model's prices, which may depend on the prompt's size and the time of day."""
+class _Rates(NamedTuple):
+    """A listed model's prices by the prompt's size, and its fees in nano-USD."""
 
-    def __init__(self, info: Any) -> None:
-        self._info = info
-        self._tiers: dict[int, list[tuple[int, Prices]]] = {}
+    tiers: list[tuple[int, Prices]]
+    fees: dict[str, int]
 
     def cost(self, usage: Usage) -> int:
-        listed = self._info.get_prices(datetime.now(UTC))
-        if id(listed) not in self._tiers:
-            self._tiers[id(listed)] = _tiers(listed)
         size = usage.input_tokens or 0
-        return next(prices for start, prices in self._tiers[id(listed)] if size > start).cost(usage)
+        tokens = next(prices for start, prices in self.tiers if size > start).cost(usage)
+        return tokens + self.fees["requests"]
 
 
-_lookups: dict[Listing, Future[Pricer | None]] = {}
+class Listing:
+    """A model that is priced from the list. It knows nothing until `find_prices` has loaded that.
+
+    The next call is expected to be like the last that was answered, on the terms in `settings`.
+    """
+
+    def __init__(self, model: str, source: Source, settings: Mapping[str, Any]) -> None:
+        self.source = source
+        self._model = model
+        self._terms = terms_in(settings)
+        self._last = Receipt()
+        self._list: PriceList | None = None
+        self._rates: dict[object, _Rates | None] = {}
+        self._minute = 0.0
+
+    def entry(self, name: object) -> Entry | None:
+        if self._list is None and (lookup := _lookups.get(self.source)) and lookup.done():
+            self._list = lookup.result()
+        return self._list.find(name) if self._list else None
+
+    def expected(self) -> _Rates | None:
+        return self._rates_of(self._last.model, {**self._last.terms, **self._terms})
+
+    def bill(self, usage: Usage, receipt: Receipt) -> int | None:
+        terms = {**self._terms, **receipt.terms}
+        # A call that ended before it named its model is taken to be like the last.
+        rates = self._rates_of(receipt.model or self._last.model, terms)
+        if rates is None:
+            return None
+        if receipt.model:
+            self._last = receipt
+        cost = rates.cost(usage)
+        for fee, count in receipt.fees.items():
+            cost += rates.fees[fee] * count
+        for model, used in receipt.side_calls:
+            cost += (self._listed(self.entry(model), terms) or rates).cost(used)
+        return cost
+
+    def _rates_of(self, name: object, terms: Mapping[str, str]) -> _Rates | None:
+        """Prefer the model that answered, unless only the one asked for is this provider's."""
+        answered, asked = self.entry(name), self.entry(self._model)
+        if answered and asked and asked.rank < answered.rank:
+            answered = None
+        return self._listed(answered, terms) or self._listed(asked, terms)
+
+    def _listed(self, entry: Entry | None, terms: Mapping[str, str]) -> _Rates | None:
+        if entry is None:
+            return None
+        # Prices change with the date and the time of day. A server chooses the terms, so cap them.
+        if (minute := time() // 60) != self._minute or len(self._rates) > _REMEMBERED_RATES:
+            self._minute, self._rates = minute, {}
+        known, key = self._rates, (id(entry.info), *terms.items())
+        if key not in known:
+            listed = entry.info.get_prices(datetime.now(UTC), None if entry.resold else terms)
+            known[key] = (
+                None if listed.input_mtok is None else _Rates(_tiers(listed), _fees(listed))
+            )
+        return known[key]
+
+
+_lookups: dict[Source, Future[PriceList | None]] = {}
 after_fork(_lookups.clear)
 _faults = FaultLog("Loading the price list", "beam_agent.models")
 
 
+def terms_in(holder: Mapping[str, Any]) -> dict[str, str]:
+    """Return the fields that choose among a model's prices. `auto` makes no choice."""
+    return {k: v for k in _TERMS if isinstance(v := holder.get(k), str) and v != "auto"}
+
+
+def bill(prices: Pricer | Listing, usage: Usage, receipt: Receipt) -> int | None:
+    """Return the cost of a call, in nano-USD, if it has a price."""
+    if isinstance(prices, Listing):
+        return prices.bill(usage, receipt)
+    cost = prices.cost(usage)
+    for _, used in receipt.side_calls:
+        cost += prices.cost(used)
+    return cost
+
+
 def known_prices(prices: Pricer | Listing | None) -> Pricer | None:
-    """Return the prices if they are at hand. A `Listing` is, once `find_prices` has found it."""
-    if not isinstance(prices, Listing):
-        return prices
-    lookup = _lookups.get(prices)
-    return lookup.result() if lookup and lookup.done() else None
+    """Return what the next call is expected to be priced by, if that is at hand."""
+    return prices.expected() if isinstance(prices, Listing) else prices
 
 
 async def find_prices(
@@ -105,38 +186,29 @@ async def find_prices(
 ) -> Pricer | None:
     """Return the prices, or None if there are none or they aren't found in time."""
     if isinstance(prices, Listing):
-        lookup = _lookups.get(prices)
+        lookup = _lookups.get(source := prices.source)
         if lookup is None:  # Once, and in a thread: the list takes a third of a second to load.
             lookup = Future()
             lookup.set_running_or_notify_cancel()  # So that one run's cancellation spares others.
-            _lookups[prices] = lookup
-            threading.Thread(target=_resolve, args=(prices, lookup), daemon=True).start()
+            _lookups[source] = lookup
+            threading.Thread(target=_load, args=(source, lookup), daemon=True).start()
         if not lookup.done():
             await asyncio.wait([asyncio.wrap_future(lookup)], timeout=patience_s)
     return known_prices(prices)
 
 
-def _resolve(listing: Listing, lookup: Future[Pricer | None]) -> None:
+def _load(source: Source, lookup: Future[PriceList | None]) -> None:
     try:
-        lookup.set_result(_look_up(listing))
+        lookup.set_result(PriceList(source))
     except Exception as error:
         _faults.report(error)
-        del _lookups[listing]  # The cause may pass, as a shortage of descriptors does.
+        del _lookups[source]  # The cause may pass, as a shortage of descriptors does.
         lookup.set_result(None)
 
 
-def _look_up(listing: Listing) -> Pricer | None:
-    from genai_prices.data_snapshot import get_snapshot
-
-    snapshot = get_snapshot()
-    try:
-        provider = snapshot.find_provider(None, None, listing.url)
-    except LookupError:
-        provider = snapshot.find_provider(None, listing.vendor, None)
-    info = provider.find_model(listing.model.lower(), all_providers=snapshot.providers)
-    if info is None or info.get_prices(datetime.now(UTC)).input_mtok is None:
-        return None
-    return _Listed(info)
+def _fees(listed: Any) -> dict[str, int]:
+    rates = {fee: getattr(listed, f"{fee}_kcount") or 0 for fee in _FEES}
+    return {fee: round(getattr(rate, "base", rate) * NANO / 1000) for fee, rate in rates.items()}
 
 
 def _tiers(listed: Any) -> list[tuple[int, Prices]]:

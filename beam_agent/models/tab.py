@@ -1,10 +1,10 @@
 """What an attempt runs up with providers, kept where no wrapper model can lose it."""
 
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..usage import NOTHING, Usage
-from .prices import Pricer
+from .prices import Listing, Pricer, Receipt
 
 
 @dataclass(slots=True)
@@ -12,12 +12,20 @@ class Progress:
     """One request to a provider, kept current in case it is cut short.
 
     `usage` is `NOTHING` while the provider can't bill for it, and then what it has reported.
-    `output_tokens` is about how much has arrived.
+    `output_tokens` is about how much has arrived. `cap` is the output cap that was sent, and
+    `receipt` is what else has been said of the bill.
     """
 
-    prices: Pricer | None = None
+    prices: Pricer | Listing | None = None
     usage: Usage = NOTHING
     output_tokens: int = 0
+    cap: int | None = None
+    receipt: Receipt = field(default_factory=Receipt)
+
+    def listed_model(self) -> str | None:
+        """Name the model that answered in the price list's words, which are safe for an event."""
+        entry = isinstance(self.prices, Listing) and self.prices.entry(self.receipt.model)
+        return entry.name if entry else None
 
 
 @dataclass(slots=True)
@@ -27,7 +35,7 @@ class Tab:
     room: int | None = None
     requests: tuple[Progress, ...] = ()
 
-    def open(self, prices: Pricer | None = None) -> Progress:
+    def open(self, prices: Pricer | Listing | None = None) -> Progress:
         self.requests += (Progress(prices),)
         return self.requests[-1]
 

@@ -1,5 +1,6 @@
 """How many tokens a prompt is, without a tokenizer."""
 
+import math
 from collections.abc import Sequence
 
 from .. import _json
@@ -8,6 +9,7 @@ from .protocol import ToolSpec
 
 _FRAMING = 4
 _TELLING_GROWTH = 100
+_SMALLEST_WINDOW = 1000
 
 
 def text_tokens(text: str) -> int:
@@ -60,6 +62,21 @@ class Estimator:
     def correct(self, messages: Sequence[Message], tools: Sequence[ToolSpec], size: int) -> None:
         """A report includes the server's own template, so only growth shows how dense text is."""
         raw = self.raw(messages, tools)
+        if self._looks_truncated(raw, size):
+            return
         if self._report is not None and (grown := raw - self._report[0]) >= _TELLING_GROWTH:
             self._slope = min(4.0, max(1.0, (size - self._report[1]) / grown))
         self._report = raw, size
+
+    def _looks_truncated(self, raw: int, size: int) -> bool:
+        """Some servers, such as Ollama, silently cut a prompt to their window and report the rest.
+
+        The signs are a size that no tokenizer could reach, one at the edge of a usual window, which
+        is a power of two, and one that has stopped growing with the prompt.
+        """
+        if size >= raw or raw < _SMALLEST_WINDOW:
+            return False
+        if size < raw / 4 or abs(size - 2 ** round(math.log2(size))) < size / 100:
+            return True
+        raw_then, size_then = self._report or (raw, size)
+        return raw > max(raw_then, size_then) and size - size_then < (raw - raw_then) / 4

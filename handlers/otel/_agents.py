@@ -96,7 +96,7 @@ class Agents:
             run.span.set_attributes(rename(measurements, names.RUN_USAGE))
 
     def _chat_start(self, _: Fields, metadata: Fields) -> None:
-        attributes = rename(metadata, names.MODEL_LABELS)
+        attributes = rename(metadata, names.CHAT_START)
         if metadata.get("attempt", 1) > 1:
             attributes[names.ATTEMPT] = metadata["attempt"]
         self._start(metadata[SPAN_KEY], names.CHAT, metadata.get("model"), attributes)
@@ -104,7 +104,7 @@ class Agents:
     def _chat_end(self, measurements: Fields, metadata: Fields) -> None:
         labels = rename(metadata, names.MODEL_LABELS)
         labels[names.OPERATION] = names.CHAT
-        attributes = rename(measurements, names.CHAT_USAGE)
+        attributes = rename(measurements, names.CHAT_COUNTS) | rename(metadata, names.CHAT_RESPONSE)
         if "finish_reason" in metadata:
             attributes[names.FINISH_REASONS] = (metadata["finish_reason"],)
         for field, token_type in names.TOKEN_TYPES.items():

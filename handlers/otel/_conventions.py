@@ -30,10 +30,13 @@ ESTIMATED_COST_USD = "beam_agent.estimated_cost_usd"
 # Attributes by the event field that they come from.
 AGENT_LABELS = {"agent": "gen_ai.agent.name"}
 MODEL_LABELS = {**AGENT_LABELS, "model": "gen_ai.request.model", "provider": "gen_ai.provider.name"}
+CHAT_START = {**MODEL_LABELS, "server_address": "server.address", "server_port": "server.port"}
+CHAT_RESPONSE = {"response_model": "gen_ai.response.model"}
 TOOL_LABELS = {**AGENT_LABELS, "tool": "gen_ai.tool.name"}
 REJECTION_LABELS = {**AGENT_LABELS, "guardrail": "guardrail"}
 TOKEN_TYPES = {"input_tokens": "input", "output_tokens": "output"}
-CHAT_USAGE = {
+CHAT_COUNTS = {
+    "max_output_tokens": "gen_ai.request.max_tokens",
     "input_tokens": "gen_ai.usage.input_tokens",
     "output_tokens": "gen_ai.usage.output_tokens",
     "cached_tokens": "gen_ai.usage.cache_read.input_tokens",

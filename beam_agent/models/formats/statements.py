@@ -1,11 +1,12 @@
 """What each format says that a call has used, read apart from the reply itself."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from ...usage import NANO, Usage
 from ..http.reader import Json, Statement
+from ..prices import terms_in
 from .codec import count
 
 _STANDARD_COUNTS = {
@@ -20,6 +21,32 @@ _DETAIL_NAMES = {
     "output_tokens_details": "completion_tokens_details",
 }
 
+# Each count's places in the usage of OpenAI's formats and their imitators: (group, field).
+_CACHED = (
+    ("input", "cached_tokens"),
+    ("input", "cache_read_input_tokens"),  # Perplexity
+    ("", "prompt_cache_hit_tokens"),  # DeepSeek
+    ("", "cached_tokens"),  # Moonshot, Together
+    ("", "num_cached_tokens"),  # Mistral
+    ("", "cache_read_input_tokens"),  # Gateways to Claude
+)
+_WRITTEN = (
+    ("input", "cache_write_tokens"),
+    ("input", "cache_creation_tokens"),  # LiteLLM
+    ("input", "cache_creation_input_tokens"),  # Perplexity, Qwen
+    ("", "cache_creation_input_tokens"),  # Gateways to Claude
+)
+_REASONING = (("output", "reasoning_tokens"), ("", "reasoning_tokens"))
+
+# The fields that state a call's cost, and how many nano-USD their unit is.
+_COSTS = {"cost": NANO, "cost_in_usd_ticks": 0.1, "estimated_cost": NANO}
+# The fee for each kind of output item and its action. Opening a page is free.
+_ITEM_FEES = {
+    ("web_search_call", "search"): "web_searches",
+    ("file_search_call", "search"): "storage_searches",
+}
+_PROMPT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+
 
 class OpenAIStatement(Statement):
     """Takes a Chat Completions body or chunk, or a Responses response."""
@@ -27,11 +54,21 @@ class OpenAIStatement(Statement):
     _usage: object = None
 
     def take(self, holder: Json) -> None:
+        receipt = self.receipt
+        receipt.model = holder.get("model") or receipt.model
+        if holder.get("service_tier") != receipt.terms.get("service_tier"):
+            receipt.terms.update(terms_in(holder))
+        if output := holder.get("output"):
+            receipt.fees = _item_fees(output)
         self._usage = holder.get("usage") or self._usage
+        if "x_groq" in holder and not holder.get("usage"):
+            self._usage = _field(holder["x_groq"], "usage") or self._usage
         for choice in () if self._usage else holder.get("choices") or ():
             self._usage = self._usage or choice.get("usage")
 
     def usage(self) -> Usage | None:
+        if searches := _searches(self._usage):
+            self.receipt.fees["web_searches"] = searches
         return _openai_usage(self._usage)
 
 
@@ -43,25 +80,100 @@ class MessagesStatement(Statement):
         self._usage: Json = {}
 
     def take(self, holder: Json) -> None:
-        self._usage.update((k, v) for k, v in (holder.get("usage") or {}).items() if v is not None)
+        usage, receipt = self._usage, self.receipt
+        news = {k: v for k, v in (holder.get("usage") or {}).items() if v is not None}
+        if not any(map(news.get, _PROMPT_COUNTS)):  # Some gateways end a stream with zeros here.
+            news.update((name, usage[name]) for name in _PROMPT_COUNTS if name in usage)
+        usage.update(news)
+        receipt.model = holder.get("model") or receipt.model
+        receipt.terms = terms_in(usage)
+        receipt.fees["web_searches"] = _searches(usage)
+        if isinstance(steps := usage.get("iterations"), list):
+            receipt.side_calls = _side_calls([step for step in steps if isinstance(step, dict)])
         self.progress.usage = self.so_far()
 
     def usage(self) -> Usage:
-        usage = self._usage
-        fresh = count(usage, "input_tokens")
-        read = count(usage, "cache_read_input_tokens")
-        written = count(usage, "cache_creation_input_tokens")
-        return Usage(
-            None if fresh is None else fresh + (read or 0) + (written or 0),
-            count(usage, "output_tokens"),
-            read,
-            written,
-            count(usage.get("output_tokens_details"), "thinking_tokens"),
-            details=_details(usage),
-        )
+        usage = _messages_usage(self._usage)
+        # Limits must count these, but the provider's own totals don't.
+        aside = sum(used.total_tokens or 0 for _, used in self.receipt.side_calls)
+        return replace(usage, estimated_tokens=aside) if aside else usage
 
     def so_far(self) -> Usage:
         return replace(self.usage(), output_tokens=None)  # Its count comes at the end.
+
+
+def _messages_usage(usage: Json) -> Usage:
+    fresh, read, written = (count(usage, name) for name in _PROMPT_COUNTS)
+    return Usage(
+        None if fresh is None else fresh + (read or 0) + (written or 0),
+        count(usage, "output_tokens"),
+        read,
+        written,
+        count(usage.get("output_tokens_details"), "thinking_tokens"),
+        cost_nano_usd=_stated_cost(usage),
+        details=_details(usage),
+    )
+
+
+def _side_calls(steps: list[Json]) -> list[tuple[object, Usage]]:
+    """Return the iterations that are billed on top of the answering model's own messages.
+
+    Those are compactions, advisors, and models that wrote something before a fallback took over.
+    """
+    fallback = next((s.get("model") for s in steps if s.get("type") == "fallback_message"), None)
+
+    def is_aside(step: Json) -> bool:
+        if step.get("type") != "message":
+            return step.get("type") != "fallback_message"
+        return bool(fallback and step.get("model") != fallback and step.get("output_tokens"))
+
+    return [(step.get("model"), _messages_usage(step)) for step in steps if is_aside(step)]
+
+
+def _field(holder: object, name: str) -> Any:
+    return holder.get(name) if isinstance(holder, dict) else None
+
+
+def _item_fees(output: object) -> dict[str, int]:
+    fees: dict[str, int] = {}
+    for item in output if isinstance(output, list) else ():
+        action = _field(_field(item, "action"), "type") or "search"
+        if fee := _ITEM_FEES.get((str(_field(item, "type")), str(action))):
+            fees[fee] = fees.get(fee, 0) + 1
+    return fees
+
+
+def _searches(usage: object) -> int:
+    tools = _field(usage, "server_tool_use") or _field(usage, "server_tool_use_details")
+    return count(tools, "web_search_requests") or count(usage, "num_search_queries") or 0
+
+
+def _stated_cost(usage: Json) -> int | None:
+    for name, unit in _COSTS.items():
+        stated = usage.get(name)
+        cost = _money(stated.get("total_cost") if isinstance(stated, dict) else stated, unit)
+        if cost is None:
+            continue
+        if not usage.get("is_byok"):
+            return cost
+        # With the user's own key, OpenRouter's cost is only its fee on top of the provider's bill.
+        upstream = _money(_field(usage.get("cost_details"), "upstream_inference_cost"), NANO)
+        return None if upstream is None else cost + upstream
+    return None
+
+
+def _money(amount: Any, unit: float) -> int | None:
+    sane = type(amount) in (int, float) and 0 <= amount < NANO**2 / unit
+    return round(amount * unit) if sane else None
+
+
+def _first(groups: Mapping[str, object], places: Iterable[tuple[str, str]]) -> int | None:
+    """A server may leave a zero under the usual name, and the true count under its own."""
+    found = None
+    for group, name in places:
+        if (tokens := count(groups[group], name)) is not None and (found := tokens):
+            break
+    return found
 
 
 def _details(usage: Mapping[str, Any]) -> Json | None:
@@ -77,21 +189,25 @@ def _openai_usage(usage: object) -> Usage | None:
         return None  # No prompt is empty, so zeros come from a server that doesn't count.
     of_input = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
     of_output = usage.get("completion_tokens_details") or usage.get("output_tokens_details")
-    reasoning = count(of_output, "reasoning_tokens")
+    groups = {"": usage, "input": of_input, "output": of_output}
+    cached, written = _first(groups, _CACHED), _first(groups, _WRITTEN)
+    reasoning = _first(groups, _REASONING)
+    if prompt is not None and max(cached or 0, written or 0) > prompt:
+        prompt += (cached or 0) + (written or 0)  # A gateway has kept Claude's way of counting.
+    if output is not None and (cited := count(usage, "citation_tokens")) is not None:
+        output += cited + (reasoning or 0)  # Perplexity bills both, and leaves both out.
     total = count(usage, "total_tokens") or 0
     if prompt and output is not None and (hidden := total - prompt - output) > 0:
         # Gemini and xAI leave reasoning out of the output, and bill it as output all the same.
         output, reasoning = output + hidden, reasoning or hidden
-    cached = count(of_input, "cached_tokens")
-    cost: Any = usage.get("cost")
     return Usage(
         prompt,
         output,
-        count(usage, "prompt_cache_hit_tokens", "cached_tokens") if cached is None else cached,
-        count(of_input, "cache_write_tokens", "cache_creation_tokens"),
+        cached,
+        written,
         reasoning,
         count(of_input, "audio_tokens"),
         count(of_output, "audio_tokens"),
-        round(cost * NANO) if type(cost) in (int, float) and 0 <= cost < NANO else None,
+        _stated_cost(usage),
         details=_details(usage),
     )

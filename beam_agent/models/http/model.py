@@ -12,9 +12,12 @@ from yarl import URL
 
 from ... import _json
 from ..._checks import check_count, check_label, check_number
-from ..._secrets import credentials
+from ..._network import Network
+from ..._secrets import credentials, tidy
+from ..._settings import tidy_key
 from ...usage import NOTHING
-from ..prices import Listing, Prices, find_prices, known_prices
+from ..price_list import Source
+from ..prices import Listing, Prices, find_prices
 from ..protocol import ModelError, Reply, Request
 from ..tab import Progress, Tab, current_tab
 from . import endpoints, transport
@@ -99,7 +102,7 @@ class HttpModel(ABC):
             bound = self.start_run()
             await find_prices(bound.prices)
         tab = current_tab.get() or Tab()
-        progress = tab.open(known_prices(bound.prices))
+        progress = tab.open(bound.prices)
         if tab.room is not None:  # A wrapper may have made the request anew, or be asking again.
             if tab.room < self.min_output_tokens:
                 return Reply(usage=NOTHING, finish_reason="length")
@@ -112,10 +115,10 @@ class HttpModel(ABC):
 
     def start_run(self) -> "_Bound":
         base_url, key = self.locate()
-        proxies = endpoints.proxy_settings("https" if base_url[:6].lower() == "https:" else "http")
-        circumstances, bound = (base_url, key, proxies), self._bound
+        key, network = tidy_key(key), Network.from_environment()
+        circumstances, bound = (base_url, key, network), self._bound
         if bound is None or bound[0] != circumstances:
-            bound = self._bound = circumstances, self._bind(base_url, key, proxies)
+            bound = self._bound = circumstances, self._bind(base_url, key, network)
         return bound[1]
 
     def locate(self) -> tuple[str, str]:
@@ -124,8 +127,8 @@ class HttpModel(ABC):
         if self.base_url is not None:
             return self.base_url.strip(), (key or "").strip()
         prefix = self.vendor.upper()
-        base_url = os.environ.get(f"{prefix}_BASE_URL", "").strip()
-        key = (os.environ.get(f"{prefix}_API_KEY", "") if key is None else key).strip()
+        base_url = tidy(os.environ.get(f"{prefix}_BASE_URL", ""))
+        key = tidy(os.environ.get(f"{prefix}_API_KEY", "") if key is None else key)
         if not (base_url or key or self.headers):
             raise LookupError(f"{self.model} needs an API key: set {prefix}_API_KEY")
         return base_url or self.default_url, key
@@ -147,11 +150,11 @@ class HttpModel(ABC):
         """Name what the server objects to in `body`, if `encode` can do without it."""
         return None
 
-    def _bind(self, base_url: str, key: str, proxies: tuple[str, str]) -> "_Bound":
+    def _bind(self, base_url: str, key: str, network: Network) -> "_Bound":
         base = endpoints.parse_url(base_url, f"{self.vendor.upper()}_BASE_URL")
         given = {name.lower() for name in self.headers}
         ours = {name: v for name, v in self.authorize(key).items() if name.lower() not in given}
-        endpoint = endpoints.build(base, self.full_path(base), {**ours, **self.headers}, proxies)
+        endpoint = endpoints.build(base, self.full_path(base), {**ours, **self.headers}, network)
         return _Bound(self, endpoint)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -173,12 +176,14 @@ class _Bound:
     A cap of `_needless_cap` or more is beyond what the model can write, and isn't sent.
     """
 
-    def __init__(self, model: HttpModel, endpoint: transport.Endpoint) -> None:
+    def __init__(self, model: HttpModel, endpoint: endpoints.Endpoint) -> None:
         url = endpoint.url
         self.model = model
         self.prices: Prices | Listing | None = model.prices
-        if model.prices is None and model.vendor != "ollama":
-            self.prices = Listing(model.name, f"{url.origin()}{url.path}", model.vendor)
+        if model.prices is None and not model.provider == model.vendor == "ollama":
+            source = Source(model.provider, f"{url.origin()}{url.path}", model.vendor)
+            self.prices = Listing(model.name, source, model.settings)
+        self.server = {"server_address": url.host, "server_port": url.port}
         self._needless_cap: float = math.inf
         self._endpoint = endpoint
         self._settings = {k: v for k, v in model.settings.items() if k not in model.cap_settings}
@@ -213,6 +218,7 @@ class _Bound:
             body = {"model": model.name, **model.encode(request, wire), **self._settings}
             if streamed:
                 body["stream"] = True
+            progress.cap = next(filter(None, map(body.get, model.cap_settings)), None)
             reader = model.reader(wire.origin, streamed, request, progress)
             try:
                 reply = await transport.post(self._endpoint, _json.dumps(body), reader, silence_s)

@@ -14,10 +14,11 @@ Json = dict[str, Any]
 
 
 class Statement(ABC):
-    """Gathers what a provider says that one request has used."""
+    """Gathers what a provider says that one request has used, and keeps its receipt current."""
 
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
+        self.receipt = progress.receipt
 
     @abstractmethod
     def take(self, holder: Json) -> None:

@@ -4,23 +4,38 @@ import json
 import re
 from base64 import b64encode
 from collections.abc import Iterable, Mapping
-from urllib.parse import quote, unquote, unquote_plus, urlsplit
+from urllib.parse import SplitResult, quote, unquote, unquote_plus, urlsplit
 
 _CREDENTIAL = re.compile(r"key|token|auth|secret|pass|sig|code|credential|cookie", re.IGNORECASE)
 _SCHEME = re.compile(r"^(bearer|basic|token) +", re.IGNORECASE)
 _LONG = 8
+_PADDING = " \t\r\n\xa0\u200b\ufeff"
+_QUOTES = ('""', "''", "``", "\u201c\u201d", "\u2018\u2019")
+
+
+def tidy(text: str) -> str:
+    """Remove the quotes and the invisible characters that an env file or a paste leaves."""
+    text = text.strip(_PADDING)
+    return tidy(text[1:-1]) if len(text) > 1 and text[0] + text[-1] in _QUOTES else text
+
+
+def names_credential(name: str) -> bool:
+    return bool(_CREDENTIAL.search(name))
+
+
+def basic_token(url: str) -> str:
+    """Return the URL's user and password as basic authentication sends them, if it has any."""
+    parts = _split(url)
+    pair = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
+    return "" if pair == ":" else b64encode(pair.encode()).decode()
 
 
 def credentials(url: str = "", named: Mapping[str, str] | None = None) -> set[str]:
     """Return what is certainly secret: the URL's user part, and values named like a credential."""
-    parts = urlsplit(url)
-    found = {
-        _SCHEME.sub("", value) for name, value in _pairs(url, named) if _CREDENTIAL.search(name)
-    }
-    if parts.username or parts.password:
-        user, password = unquote(parts.username or ""), unquote(parts.password or "")
-        found |= {parts.password or parts.username or "", password or user}
-        found.add(b64encode(f"{user}:{password}".encode()).decode())
+    parts = _split(url)
+    found = {_SCHEME.sub("", value) for name, value in _pairs(url, named) if names_credential(name)}
+    password = parts.password or parts.username or ""
+    found |= {password, unquote(password), basic_token(url)}
     return found - {""}
 
 
@@ -42,5 +57,10 @@ def redact(text: str, secrets: Iterable[str]) -> str:
 
 def _pairs(url: str, named: Mapping[str, str] | None) -> list[tuple[str, str]]:
     """Return the named values and the query's, which come both as written and decoded."""
-    query = [pair.partition("=")[::2] for pair in urlsplit(url).query.split("&")]
+    query = [pair.partition("=")[::2] for pair in _split(url).query.split("&")]
     return [*(named or {}).items(), *query, *((k, unquote_plus(v)) for k, v in query)]
+
+
+def _split(url: str) -> SplitResult:
+    url = tidy(url)
+    return urlsplit(url if "://" in url else f"//{url}")

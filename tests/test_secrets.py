@@ -74,7 +74,7 @@ async def test_a_proxys_password_is_in_no_error(secret, monkeypatch):
     async with await asyncio.start_server(refuse, "127.0.0.1", 0) as proxy:
         address = f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
         monkeypatch.setenv("https_proxy", f"http://bob:{quote(secret, safe='')}@{address}")
-        model = OpenAIChat("m", base_url=f"https://{address}")
+        model = OpenAIChat("m", base_url="https://model.invalid")
         run = await Agent(model, policies=[Retry(1)]).run("go")
     assert "407" in run.error
     assert_hidden(secret, run.error)

@@ -1,4 +1,4 @@
-"""From words on the command line to models, tools, transcripts and handlers."""
+"""From words on the command line to models, tools and handlers."""
 
 import importlib
 import json
@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from .._checks import MissingExtra, UsageError
+from .._secrets import tidy
 from .._text import describe
-from ..agent.run import Run
-from ..messages import Message, check_transcript
 from ..models.names import PROVIDERS, resolve_model
 from ..models.protocol import Model
 
@@ -56,27 +55,15 @@ def load_model(
     settings: Iterable[str] = (),
     **options: Any,
 ) -> Model:
+    name = tidy(name)
     if base_url and name.partition(":")[0] not in PROVIDERS:
         name = f"openai:{name}"
-    if api_key_env and not os.environ.get(api_key_env):
+    if api_key_env and not tidy(os.environ.get(api_key_env, "")):
         raise UsageError("--api-key-env takes the name of an environment variable that is set")
     key = os.environ[api_key_env] if api_key_env else None
     with blaming("--model"):
         parsed = dict(map(_setting, settings))
         return resolve_model(name, base_url=base_url, api_key=key, settings=parsed, **options)
-
-
-def load_history(path: Path) -> list[Message]:
-    """Read what `run --json` wrote, or a JSON list of messages."""
-    from pydantic import TypeAdapter
-
-    saved = json.loads(path.read_bytes())
-    if isinstance(saved, list):
-        messages = TypeAdapter(list[Message]).validate_python(saved)
-    else:
-        messages = Run.from_json(json.dumps(saved)).messages
-    check_transcript(messages)
-    return messages
 
 
 def attach_handlers(names: Iterable[str]) -> AbstractContextManager[object]:

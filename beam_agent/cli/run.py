@@ -14,7 +14,8 @@ from .._text import one_line
 from ..agent.agent import Agent
 from ..agent.run import RunError
 from ..guard.limits import Guardrails
-from .loading import attach_handlers, blaming, load_history, load_model, load_object
+from .history import load_history
+from .loading import attach_handlers, blaming, load_model, load_object
 
 if TYPE_CHECKING:
     Limits = Any
@@ -64,7 +65,7 @@ def run(
 
     Args:
         goal: What the agent should do.
-        history: Earlier messages: the output of --json, or a JSON list of messages.
+        history: Earlier messages: the output of --json, or JSON messages, ours or OpenAI's.
         handler: A handler to attach, as NAME or NAME=ARGUMENT: otel, alerts, history=URL.
         json: Print the whole run as JSON, and the events as JSON lines.
         quiet: Print no events.

@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from .._secrets import tidy
 from .protocol import Model
 
 PROVIDERS = {
@@ -21,7 +22,7 @@ def resolve_model(model: Model | str, **options: Any) -> Model:
                 f"a model is 'provider:name' or has `name` and `chat`, unlike {type(model)}"
             )
         return model
-    provider, _, name = model.strip().partition(":")
+    provider, _, name = tidy(model).partition(":")
     kind = PROVIDERS.get(provider.strip().lower())
     if kind is None or not name.strip():
         choices = ", ".join(f"{each}:NAME" for each in PROVIDERS)

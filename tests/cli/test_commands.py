@@ -112,3 +112,27 @@ def test_a_real_model_gives_a_verified_answer(flags, llama_url, tmp_path):
     )
     assert (done.returncode, "21" in done.stdout) == (0, True), done.stderr
     assert "verification_status=passed" in done.stderr
+
+
+def test_history_in_openais_form_goes_back_as_it_came(server, tmp_path):
+    call = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": '{"a":1}'}}
+    messages = [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "text", "text": "1+2?"}], "name": "ada"},
+        {"role": "assistant", "tool_calls": [call], "refusal": None, "function_call": None},
+        {"role": "tool", "tool_call_id": "c1", "content": "3"},
+        {"role": "assistant", "content": None, "refusal": "No.", "tool_calls": None},
+    ]
+    (file := tmp_path / "body.json").write_text(json.dumps({"model": "m", "messages": messages}))
+    done = beam_agent("run", "go", "--model", "m", "--base-url", server.url, "--history", file)
+    assert done.returncode == 0, done.stderr
+    sent = server.requests[0].body["messages"]
+    assert [each["content"] or "" for each in sent] == ["Be brief.", "1+2?", "", "3", "No.", "go"]
+    assert sent[2]["tool_calls"] == [call]
+
+
+def test_history_with_a_picture_is_refused(server, tmp_path):
+    messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]
+    (file := tmp_path / "messages.json").write_text(json.dumps(messages))
+    done = beam_agent("run", "go", "--model", "m", "--base-url", server.url, "--history", file)
+    assert done.returncode == 2 and "must be text, not 'image_url'" in done.stderr

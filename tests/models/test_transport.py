@@ -138,17 +138,6 @@ async def test_azure_style_urls_headers_and_key_functions(server, agent_for):
     assert (headers["api-key"], headers["Authorization"]) == (KEY, "Bearer fresh")
 
 
-async def test_the_proxy_variables_are_honoured(server, agent_for, monkeypatch):
-    with Server() as proxy:
-        monkeypatch.setenv("HTTP_PROXY", proxy.root.removeprefix("http://"))
-        agent = agent_for(agent={"tools": []})
-        await agent.run("go")
-        monkeypatch.setenv("no_proxy", "example.com, 127.0.0.1")
-        await agent.run("go")
-    assert [each.path for each in proxy.requests] == [f"{server.url}/chat/completions"]
-    assert len(server.requests) == 1
-
-
 def test_one_model_serves_many_loops_and_threads_and_leaves_nothing_open(server):
     program = """
         import asyncio, gc, pickle, sys

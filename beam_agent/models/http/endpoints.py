@@ -1,46 +1,67 @@
 """Where a model's requests go, and with which credentials."""
 
-import os
+import re
 from collections.abc import Mapping
-from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from yarl import URL
 
+from ..._network import Network, Trust
 from ..._secrets import credentials, secrets_in
-from .transport import Endpoint
+from ..._settings import tidy_headers, tidy_url
+
+# Where a bare host keeps its API. Others, such as DeepSeek, serve it at the root.
+_API_PATHS = {
+    "api.openai.com": "/v1",
+    "*.openai.azure.com": "/openai/v1",
+    "api.anthropic.com": "/v1",
+    "api.groq.com": "/openai/v1",
+    "api.mistral.ai": "/v1",
+    "api.together.xyz": "/v1",
+    "api.x.ai": "/v1",
+    "generativelanguage.googleapis.com": "/v1beta/openai",
+    "openrouter.ai": "/api/v1",
+}
+_ENDPOINT = re.compile(r"(?<=/v1)/(chat/completions|completions|responses|messages|models)$")
+
+
+class Endpoint(NamedTuple):
+    url: URL
+    headers: Mapping[str, str]
+    proxy: str | None
+    secrets: set[str]
+    trust: Trust
+
+    def advice(self, status: int | None) -> str:
+        """Return an error's ending, which names the settings that may be behind it."""
+        notes = []
+        if status in (200, 404, 405) and not re.search(r"/v\d", self.url.path):
+            notes.append("the base URL has no /v1, which most servers need")
+        if self.proxy:
+            notes.append(f"sent through the proxy {URL(self.proxy).host}; see NO_PROXY")
+        return "".join(f" ({note})" for note in notes)
+
+    def __repr__(self) -> str:
+        return f"Endpoint({self.url.host})"
 
 
 def parse_url(text: str, setting: str) -> URL:
-    try:
-        url = URL(text.strip())
-        valid = url.scheme in ("http", "https") and url.host
-    except (ValueError, AttributeError):
-        valid = False
-    if not valid:
-        raise ValueError(f"{setting} must be a URL that starts with http:// or https://")
-    return url
+    """Return the base URL that `text` stands for."""
+    url = URL(tidy_url(text, setting))
+    usual = (path for host, path in _API_PATHS.items() if fnmatchcase(url.host or "", host))
+    return with_path(url, _ENDPOINT.sub("", url.path.rstrip("/")) or next(usual, ""))
 
 
-def proxy_settings(scheme: str) -> tuple[str, str]:
-    """Return the environment's proxy for a scheme, and the hosts that bypass it."""
-    proxy = _variable(f"{scheme}_proxy") or _variable("all_proxy")
-    return proxy, proxy and _variable("no_proxy")
+def with_path(url: URL, path: str) -> URL:
+    return url.with_path(path).with_query(url.query)
 
 
-def build(base: URL, path: str, headers: Mapping[str, str], proxies: tuple[str, str]) -> Endpoint:
+def build(base: URL, path: str, headers: Mapping[str, str], network: Network) -> Endpoint:
     """Return the endpoint under `base`, which keeps its query and may already end in `path`."""
-    url = base.with_path(base.path.rstrip("/").removesuffix(path) + path).with_query(base.query)
-    proxy, exempt = proxies
-    if proxy and proxy_bypass_environment(f"{url.host}:{url.port}", {"no": exempt}):
-        proxy = ""
-    if proxy:
-        proxy = str(parse_url(proxy if "://" in proxy else f"http://{proxy}", "the proxy"))
-    for name, value in headers.items():
-        if not (value.isascii() and value.isprintable()):
-            raise ValueError(f"the {name} header (or the API key in it) isn't printable ASCII")
-    secrets = secrets_in(str(url), headers) | credentials(proxy)
-    return Endpoint(url, headers, proxy or None, secrets)
-
-
-def _variable(name: str) -> str:
-    return (os.environ.get(name) or os.environ.get(name.upper(), "")).strip()
+    url = with_path(base, base.path.rstrip("/").removesuffix(path) + path)
+    headers = tidy_headers(headers, str(url))
+    if proxy := network.proxy_for(str(url)):
+        proxy = tidy_url(proxy, f"the proxy in {url.scheme.upper()}_PROXY or ALL_PROXY")
+    secrets = secrets_in(str(url), headers) | credentials(proxy or "")
+    return Endpoint(url.with_user(None), headers, proxy, secrets, network.trust())

@@ -19,6 +19,8 @@ from mcp import Client
 from .._runtime.forks import after_fork
 from .._runtime.greenlets import keep_loops_apart
 from .._runtime.shared import SharedState
+from .refusals import remedy_for
+from .replies import simplify
 
 _T = TypeVar("_T")
 _Request = Callable[[Client], Awaitable[_T]]
@@ -78,7 +80,11 @@ class _Connection:
         try:
             with anyio.CancelScope() as self._scope:
                 if self.usable:
-                    async with Client(transport(), cache=None) as self.client:
+                    # A result that misses its schema is still that of a call that has run.
+                    client = Client(
+                        transport(), cache=None, middleware=[simplify], validate_tool_results=False
+                    )
+                    async with client as self.client:
                         self._opened.set()
                         await self._retired.wait()
                         await self._drain()
@@ -114,6 +120,14 @@ class Link(SharedState):
     _closer: Any = None
 
     async def ask(self, transport: Callable[[], Any], request: _Request[_T]) -> _T:
+        """Send a request. Only one that was turned away for its session is sent again."""
+        connection = self._connect(transport)
+        try:
+            return await connection.ask(request)
+        except Exception as error:
+            if remedy_for(error) != "session":
+                raise
+        connection.retire()
         return await self._connect(transport).ask(request)
 
     async def probe(

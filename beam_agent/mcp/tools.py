@@ -1,30 +1,37 @@
 """An MCP server's tools, for `Agent(tools=[...])`."""
 
+import asyncio
+import ntpath
 import os
 import re
-import shlex
-import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self, TypeVar
 from urllib.parse import urlsplit
 
-from .. import _json
 from .._checks import check_number, needs_extra
-from .._runtime.threads import in_thread
-from .._secrets import credentials, redact, secrets_in
+from .._runtime.threads import in_thread, invoke
+from .._secrets import credentials, redact, tidy
+from .._settings import tidy_headers, tidy_url
 from .._text import one_line
 from ..guard.limits import digest
 from ..tools.tool import Tool, ToolError
 
 with needs_extra("mcp"):
-    from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+    from mcp import Client, MCPError, types
+    from opentelemetry import context, propagate
 
-    from .http import over_http
+    from .headers import Headers, HeaderSource, RecentHeaders, request_headers
+    from .http import advice_on, over_http, secrets_of
     from .link import Link
+    from .refusals import Refusal, remedy_for, root_cause
+    from .stdio import over_stdio, parse_command
 
-_MAX_PAGES = 100
-_TOKEN_LENGTH = 16
+_T = TypeVar("_T")
+_Request = Callable[[Client], Awaitable[_T]]
+_MAX_PAGES = 1000
+_URL = re.compile(r"\w+://|[\w.-]+:\d+(/|$)")
 
 
 class MCPTools:
@@ -32,41 +39,52 @@ class MCPTools:
 
     It connects on first use, and again if the server has gone. All runs, threads and copies in a
     process share the connection. `only` and `needs_approval` take the server's own tool names.
+    `headers` may be a function, sync or async, which is called before each request.
     """
 
     def __init__(
         self,
         server: str | Sequence[str | os.PathLike[str]],
         *,
-        headers: Mapping[str, str] | None = None,
+        headers: HeaderSource | None = None,
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
         prefix: str = "",
         only: Collection[str] | None = None,
-        needs_approval: bool | Collection[str] = False,
+        needs_approval: bool | Literal["destructive"] | Collection[str] = False,
         timeout_s: float | None = None,
         startup_timeout_s: float = 30.0,
     ) -> None:
+        self._approve_destructive = needs_approval == "destructive"
+        if self._approve_destructive:
+            needs_approval = False
         if isinstance(only, str) or isinstance(needs_approval, str):
-            raise TypeError("only and needs_approval take a list of names, not one string")
+            raise TypeError(
+                "only and needs_approval take a list of names, not one string, "
+                'except for needs_approval="destructive"'
+            )
         check_number("startup_timeout_s", startup_timeout_s)
         if timeout_s is not None:
             check_number("timeout_s", timeout_s)
-        if isinstance(server, str) and re.match(r"\s*\w+://", server):
+        self._url, self._recent = "", RecentHeaders.create()
+        self._fetch_headers = headers if callable(headers) else None
+        self._headers: Headers = {}
+        if isinstance(server, str) and _URL.match(tidy(server)):
             if env or cwd:
                 raise ValueError("env and cwd are for a command; a URL takes headers")
-            url, headers = server.strip(), _checked_headers(headers or {})
-            self._name, self._transport = _host(url), partial(over_http, url, headers)
-            self._credentials = credentials(url, headers)
-            steps = {step for step in urlsplit(url).path.split("/") if len(step) >= _TOKEN_LENGTH}
-            self._secrets = secrets_in(url, headers) | steps
+            self._url = tidy_url(server, "an MCP server's address")
+            if not callable(headers):
+                self._headers = tidy_headers(headers or {}, self._url)
+            self._name = urlsplit(self._url).netloc.rpartition("@")[2]
+            self._transport = partial(over_http, self._url, self._recent)
+            self._credentials = credentials(self._url, self._headers)
         else:
             if headers:
                 raise ValueError("headers are for a URL; a command takes env")
-            command = _command(server, env, cwd)
-            self._name = os.path.basename(command.command)
-            self._transport = partial(_over_stdio, command)
-            self._secrets = self._credentials = credentials("", env)
+            command = parse_command(server, env, cwd)
+            self._name = ntpath.basename(command.command)  # It knows both kinds of slash.
+            self._transport = partial(over_stdio, command)
+            self._credentials = credentials("", env)
         self._prefix = prefix
         self._only = None if only is None else frozenset(only)
         self._approve_all = needs_approval is True
@@ -78,21 +96,22 @@ class MCPTools:
     async def list_tools(self) -> list[Tool]:
         """Ask the server what it offers now. Each run starts with this."""
         try:
-            offered = await self._link.probe(self._transport, _list_all, self._startup_timeout_s)
+            probe = partial(self._link.probe, seconds=self._startup_timeout_s)
+            offered = await self._send(probe, _list_all)
         except TimeoutError:
             raise self._failure(f"didn't answer in {self._startup_timeout_s:g} s") from None
         except Exception as error:
             raise self._failure(f"can't be reached ({self._cause(error)})") from None
         if missing := (self._approve | (self._only or set())) - {each.name for each in offered}:
             raise LookupError(f"the MCP server {self._name} has no tool {min(missing)!r}")
-        return [
-            self._tool(each) for each in offered if self._only is None or each.name in self._only
-        ]
+        wanted = [each for each in offered if self._only is None or each.name in self._only]
+        names = _provider_names([self._prefix + each.name for each in wanted])
+        return list(map(self._tool, wanted, names))
 
     @property
     def literal_secret(self) -> str | None:
         """Describe a credential that a pickle of this would hold, and how to avoid that."""
-        advice = "Make the agent in a factory, which fetches it on the worker"
+        advice = "Fetch it on the worker: in a function as headers, or in a factory of the agent"
         return f"a token for the MCP server {self._name}. {advice}" if self._credentials else None
 
     def close(self) -> None:
@@ -108,88 +127,122 @@ class MCPTools:
     def __repr__(self) -> str:
         return f"MCPTools({self._name!r})"
 
-    def _tool(self, offered: types.Tool) -> Tool:
-        # MCP allows names that model providers refuse.
-        name = re.sub(r"[^A-Za-z0-9_-]", "_", self._prefix + offered.name)
+    def _tool(self, offered: types.Tool, name: str) -> Tool:
+        by_hints = self._approve_destructive and _may_destroy(offered)
         return Tool(
             partial(self._call, offered.name),
-            name=name if len(name) <= 64 else f"{name[:55]}_{digest(name)[:8]}",
+            name=name,
             description=offered.description or "",
-            parameters={"properties": {}, **offered.input_schema},
+            parameters=offered.input_schema,
             timeout_s=self._timeout_s,
-            needs_approval=self._approve_all or offered.name in self._approve,
+            needs_approval=self._approve_all or offered.name in self._approve or by_hints,
         )
 
     async def _call(self, name: str, /, **arguments: Any) -> str:
+        async def request(client: Client) -> types.CallToolResult:
+            return await client.call_tool(name, arguments)
+
         try:
-            result = await self._link.ask(
-                self._transport, lambda client: client.call_tool(name, arguments)
-            )
+            result = await self._send(self._link.ask, request)
         except Exception as error:
-            if isinstance(error, MCPError) and error.code != types.CONNECTION_CLOSED:
-                raise ToolError(redact(error.message, self._secrets)) from None
+            cause = root_cause(error)
+            if isinstance(cause, Refusal):
+                doubt = " The call may have run." if cause.status >= 500 else ""
+                raise ToolError(f"the MCP server answered {cause}.{doubt}") from None
+            if isinstance(cause, MCPError) and cause.code != types.CONNECTION_CLOSED:
+                raise ToolError(self._redact(cause.message)) from None
             raise self._failure(f"failed during a call ({self._cause(error)})") from None
-        text = "\n".join(map(_text_of, result.content))
-        if not text and result.structured_content is not None:
-            text = _json.dumps(result.structured_content).decode()
+        text = "".join(each.text for each in result.content if isinstance(each, types.TextContent))
         if result.is_error:
-            raise ToolError(redact(text, self._secrets))
+            raise ToolError(self._redact(text) or "the tool failed, and gave no reason.")
         return text
 
+    async def _send(self, ask: Callable[..., Awaitable[Any]], request: _Request[_T]) -> _T:
+        """A request that was refused for its token hasn't run, so a newer token gets a turn."""
+        headers = await self._current_headers()
+        try:
+            answer: _T = await ask(self._transport, _on_our_behalf(request, headers))
+        except Exception as error:
+            if remedy_for(error) != "token" or (newer := await self._current_headers()) == headers:
+                raise
+            answer = await ask(self._transport, _on_our_behalf(request, newer))
+        return answer
+
+    async def _current_headers(self) -> Headers:
+        headers = self._headers
+        if self._fetch_headers is not None:
+            try:
+                async with asyncio.timeout(self._startup_timeout_s):
+                    fetched = await invoke(self._fetch_headers)
+            except Exception as error:  # Its message may quote a token that we have never seen.
+                raise RuntimeError(f"the headers function: {type(error).__name__}") from None
+            if not isinstance(fetched, Mapping):
+                raise TypeError("the headers function must return a dict of headers")
+            headers = tidy_headers(fetched, self._url)
+        self._recent.add(headers)
+        return headers
+
+    def _redact(self, text: str) -> str:
+        of_the_url = secrets_of(self._url) if self._url else set()
+        return redact(text, self._credentials | of_the_url | self._recent.secrets())
+
     def _cause(self, error: BaseException) -> str:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        said = redact(f"{type(error).__name__}: {error}", self._secrets)
-        return one_line(re.sub(r"https?://\S+", "…", said))  # Any URL may be a password.
+        error = root_cause(error)
+        said = str(error) if isinstance(error, Refusal) else f"{type(error).__name__}: {error}"
+        said = re.sub(r"https?://\S+", "…", self._redact(said))  # Any URL may be a password.
+        return one_line(said) + (advice_on(self._url, error) if self._url else "")
 
     def _failure(self, what: str) -> ConnectionError:
         return ConnectionError(f"the MCP server {self._name} {what}")
 
 
+def _on_our_behalf(request: _Request[_T], headers: Headers) -> _Request[_T]:
+    """Take the caller's trace and headers along to the connection's thread, and nothing else."""
+    trace: dict[str, str] = {}
+    propagate.inject(trace)
+
+    async def send(client: Client) -> _T:
+        request_headers.set(headers)  # Each request has a task, so neither needs to be undone.
+        context.attach(propagate.extract(trace))
+        return await request(client)
+
+    return send
+
+
 async def _list_all(client: Client) -> list[types.Tool]:
-    tools, cursor = [], None
-    for _ in range(_MAX_PAGES):
-        page = await client.list_tools(cursor=cursor)
-        tools += page.tools
-        if not (cursor := page.next_cursor):
-            return tools
-    raise ValueError(f"its list of tools runs past {_MAX_PAGES} pages")
+    """Follow the cursors. Some servers end with an empty one, or go round in a circle."""
+    tools: dict[str, types.Tool] = {}
+    cursors: list[str | None] = [None]
+    while len(cursors) <= _MAX_PAGES:
+        known = len(tools)
+        try:
+            page = await client.list_tools(cursor=cursors[-1])
+        except MCPError as error:
+            if cursors[-1] != "" or error.code != types.INVALID_PARAMS:
+                raise
+            break
+        tools |= {each.model_dump_json(): each for each in page.tools}
+        if page.next_cursor is None or (page.next_cursor in cursors and len(tools) == known):
+            break
+        cursors.append(page.next_cursor)
+    else:
+        raise ValueError(f"its list of tools runs past {_MAX_PAGES} pages")
+    return list(tools.values())
 
 
-def _text_of(block: types.ContentBlock) -> str:
-    content = block.resource if isinstance(block, types.EmbeddedResource) else block
-    if isinstance(content, types.TextContent | types.TextResourceContents):
-        return content.text
-    return f"[{block.type}: {getattr(content, 'uri', None) or content.mime_type}]"
+def _provider_names(names: list[str]) -> list[str]:
+    """MCP allows names that model providers refuse. Those that we change must stay distinct."""
+    plain = [re.sub(r"[^A-Za-z0-9_-]", "_", name) for name in names]
+    uses = Counter(plain)
+    return [
+        f"{new[:55]}_{digest(old if uses[new] > 1 else new)[:8]}"
+        if len(new) > 64 or (uses[new] > 1 and new != old)
+        else new
+        for old, new in zip(names, plain, strict=True)
+    ]
 
 
-def _host(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise ValueError("an MCP server's URL is http:// or https://, and has a host")
-    return parts.netloc.rpartition("@")[2]
-
-
-def _checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    """Checked here, because the HTTP client's complaint would quote the value."""
-    for name, value in headers.items():
-        if not (isinstance(value, str) and value.isascii() and value.strip().isprintable()):
-            raise ValueError(f"the header {name!r} must be one line of ASCII text")
-    return {name: value.strip() for name, value in headers.items()}
-
-
-def _command(server: Any, env: Mapping[str, str] | None, cwd: Any) -> StdioServerParameters:
-    words = shlex.split(server) if isinstance(server, str) else list(map(os.fspath, server))
-    if not words:
-        raise ValueError("an MCP server is a URL or a command, and can't be empty")
-    for name, value in (env or {}).items():
-        if not isinstance(value, str):
-            raise TypeError(f"env[{name!r}] must be a string, not {type(value).__name__}")
-    program, *arguments = map(os.path.expanduser, words)
-    folder = cwd and os.path.expanduser(cwd)
-    return StdioServerParameters(command=program, args=arguments, env=dict(env or {}), cwd=folder)
-
-
-def _over_stdio(command: StdioServerParameters) -> Any:
-    # A notebook's `sys.stderr` is no file that a child process could write to.
-    return stdio_client(command, sys.__stderr__ or sys.stderr)
+def _may_destroy(tool: types.Tool) -> bool:
+    """By the spec, a tool writes and destroys unless its hints say otherwise."""
+    hints = tool.annotations or types.ToolAnnotations()
+    return not hints.read_only_hint and hints.destructive_hint is not False

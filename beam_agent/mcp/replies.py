@@ -1,0 +1,112 @@
+"""A server's lists and results, cut down to what we use before the SDK validates them.
+
+The SDK refuses a whole reply for one odd field, and with it every good tool, or the result of a
+call that has already run.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from .. import _json
+from .._runtime.notices import divert
+from .._text import one_line
+
+Json = dict[str, Any]
+
+_logger = divert("beam_agent.mcp")
+_HINTS = ("readOnlyHint", "destructiveHint")
+_KEYWORD_TYPES = {"properties": dict, "required": list, "$schema": str}
+_WRAPPERS = ("result", "content")  # Servers put a value that is no object under one of these.
+
+
+async def simplify(message: Any, call_next: Callable[[Any], Awaitable[Json]]) -> Json:
+    """A middleware for the SDK's client."""
+    reply = await call_next(message)
+    if message.method == "tools/list" and isinstance(reply.get("tools"), list):
+        return {**reply, "tools": [tool for each in reply["tools"] if (tool := _tool(each))]}
+    if message.method == "tools/call" and reply.get("resultType", "complete") == "complete":
+        return {
+            "resultType": "complete",
+            "content": [{"type": "text", "text": _result_text(reply)}],
+            "isError": reply.get("isError") not in (None, False, "false"),
+        }
+    return reply
+
+
+def _tool(listed: object) -> Json | None:
+    fields = _fields(listed)
+    name, schema = fields.get("name"), _schema(fields.get("inputSchema"))
+    if not (isinstance(name, str) and name) or schema is None:
+        _warn_once(one_line(str(name), 100))
+        return None
+    hints = _fields(fields.get("annotations"))
+    return {
+        "name": name,
+        "description": str(fields.get("description") or ""),
+        "inputSchema": schema,
+        "annotations": {hint: hints[hint] for hint in _HINTS if isinstance(hints.get(hint), bool)},
+    }
+
+
+def _schema(given: object) -> Json | None:
+    """Mend only what the SDK would refuse. Return None unless the schema allows an object."""
+    if not isinstance(given, dict) and given not in (None, True):
+        return None
+    schema: Json = {
+        keyword: value
+        for keyword, value in _fields(given).items()
+        if isinstance(value, _KEYWORD_TYPES.get(keyword, object))
+    }
+    if "object" not in _listed(schema.get("type") or "object"):
+        return None
+    if "required" in schema:
+        schema["required"] = [name for name in schema["required"] if isinstance(name, str)]
+    properties = {k: _fields(v) for k, v in schema.get("properties", {}).items() if v is not False}
+    return {**schema, "type": "object", "properties": properties}
+
+
+@lru_cache(maxsize=256)  # Each run lists the tools anew.
+def _warn_once(name: str) -> None:
+    _logger.warning("left out the MCP tool %r: it needs a name, and an object as its input", name)
+
+
+def _result_text(result: Json) -> str:
+    blocks, structured = _listed(result.get("content")), result.get("structuredContent")
+    texts = [text for block in blocks if (text := _block_text(block))]
+    if structured is not None and not _repeats(structured, texts, blocks):
+        texts.append(_json.dumps(structured).decode())
+    return "\n".join(texts)
+
+
+def _block_text(block: object) -> str:
+    if not isinstance(block, dict):
+        return str(block)
+    content = _fields(block.get("resource")) or block
+    if (text := content.get("text")) is not None:
+        return text if isinstance(text, str) else _json.dumps(text).decode()
+    if about := content.get("uri") or content.get("mimeType"):
+        return f"[{block.get('type')}: {about}]"
+    return f"[{block.get('type')}]"
+
+
+def _repeats(structured: object, texts: list[str], blocks: list[Any]) -> bool:
+    """Say whether the text already holds the structured content, as the spec recommends."""
+    values = list(map(_parsed, texts))
+    forms = [{}, *texts, *values, texts, values, blocks] if texts else []
+    return any(structured in (form, *({wrapper: form} for wrapper in _WRAPPERS)) for form in forms)
+
+
+def _parsed(text: str) -> Any:
+    with suppress(ValueError):
+        return _json.loads(text)
+    return text
+
+
+def _fields(value: object) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def _listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

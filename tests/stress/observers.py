@@ -1,9 +1,8 @@
 """Every bundled handler, attached to sinks that count what they get and look for the marker."""
 
 import logging
-from collections import Counter
+import re
 from contextlib import ExitStack
-from contextvars import ContextVar
 
 import structlog
 from beam_agent.handlers import alerts, history, logs, metrics, otel, poller
@@ -14,18 +13,28 @@ from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from beam_agent import telemetry
 from tests.support.checks import MARKER
 
-current_run = ContextVar("current_run")
+from .records import current_visit
+
+EXPECTED_WARNINGS = (
+    "'saboteur ",
+    "queue is full",
+    "logs queue closed",
+    "history sink failed",
+    "history timer failed",
+    "error ignored",  # psycopg's, when a connection is lost inside a block.
+)
 
 
 class Observers(SpanProcessor, logging.Handler):
-    def __init__(self, history_path):
+    def __init__(self, plan, log_pipe, report):
         logging.Handler.__init__(self)
-        self.history_path = history_path
-        self.counts = Counter()
-        self.tokens_by_run = Counter()
-        self.open_spans = set()
-        self.problems = []
+        self.plan, self.log_pipe = plan, log_pipe
         self.reader = InMemoryMetricReader()
+        self.write_to(report)
+
+    def write_to(self, report):
+        """Begin anew, as a forked child does with the handlers that it inherits."""
+        self.counts, self.problems, self.open_spans = report.counts, report.problems, set()
 
     def __enter__(self):
         tracers, meters = TracerProvider(), MeterProvider([self.reader])
@@ -37,13 +46,15 @@ class Observers(SpanProcessor, logging.Handler):
         stack.callback(meters.shutdown)
         stack.callback(self._read_metrics)
         sums = [metrics.sum(f"beam_agent.usage.recorded.{k}_tokens") for k in ("input", "output")]
+        processors = [self._count_record, structlog.processors.JSONRenderer()]
+        logger = structlog.wrap_logger(structlog.WriteLogger(self.log_pipe), processors)
         for attachment in (
             telemetry.attach("books", "beam_agent.*", self._keep_books),
-            logs.attach(structlog.wrap_logger(None, [self._log_record])),
+            logs.attach(logger, buffer=self.plan.size.log_buffer),
             otel.attach(tracers, meters),
             metrics.attach(sums, meter_provider=meters),
             alerts.attach(sink=lambda alert: self.scan("alerts", alert)),
-            history.attach(self.history_path),
+            history.attach(self.plan.store),
             poller.attach(period_s=0.5),
         ):
             stack.enter_context(attachment)
@@ -51,9 +62,8 @@ class Observers(SpanProcessor, logging.Handler):
 
     def __exit__(self, *_):
         self._stack.close()
-        for path in self.history_path.parent.glob(f"{self.history_path.name}*"):
-            if MARKER.encode() in path.read_bytes():
-                self.problems.append("the marker is in the history")
+        if self.open_spans or self.counts["spans begun"] != self.counts["spans"]:
+            self.problems.append(f"spans were left open: {self.counts}")
 
     def scan(self, where, exported):
         self.counts[where] += 1
@@ -73,12 +83,14 @@ class Observers(SpanProcessor, logging.Handler):
     def emit(self, record):
         text = self.format(record)
         self.scan("standard logging", text)
-        if "'saboteur'" not in text and "queue" not in text:
+        if not any(warning in text for warning in EXPECTED_WARNINGS):
             self.problems.append(f"something was logged: {text}")
+        if dropped := re.search(r"logs queue closed .* with (\d+) dropped", text):
+            self.counts["log records dropped"] += int(dropped[1])
 
-    def _log_record(self, logger, level, record):
+    def _count_record(self, logger, level, record):
         self.scan("log records", record)
-        raise structlog.DropEvent
+        return record
 
     def _keep_books(self, event, measurements, metadata):
         phase = event.rpartition(".")[2]
@@ -86,9 +98,16 @@ class Observers(SpanProcessor, logging.Handler):
             self.open_spans.add(metadata["telemetry_span_context"])
         elif phase in ("stop", "exception"):
             self.open_spans.remove(metadata["telemetry_span_context"])
-        elif phase == "recorded":
-            tokens = measurements.get("input_tokens", 0) + measurements.get("output_tokens", 0)
-            self.tokens_by_run[current_run.get()] += tokens
+        reported = measurements.get("input_tokens", 0) + measurements.get("output_tokens", 0)
+        estimated = measurements.get("estimated_tokens", 0)
+        if event in ("beam_agent.model.stop", "beam_agent.model.exception"):
+            visit = current_visit.get()
+            visit.attempts.append((reported, estimated))
+            visit.disturbed |= phase == "exception"
+        elif event == "beam_agent.usage.recorded":
+            current_visit.get().recorded += reported + estimated
+        elif event == "beam_agent.run.start" and current_visit.get().goal == "sent":
+            current_visit.get().goal = "begun"
 
     def _read_metrics(self):
         data = self.reader.get_metrics_data()

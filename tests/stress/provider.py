@@ -1,10 +1,11 @@
-"""A provider on a bad day. What it does to each request follows from the seed and the run."""
+"""A provider on a bad day. What it does to each request follows from the seed and the visit."""
 
 import asyncio
 import json
 import random
 import re
-from collections import Counter
+import urllib.request
+from collections import defaultdict
 
 from aiohttp import web
 
@@ -12,36 +13,52 @@ from tests.support import wire
 from tests.support.checks import MARKER
 from tests.support.server import fails, resets, says
 
-TOOLS = {"echo": 60, "blocking_echo": 20, "refuse": 8, "hang": 2, "block": 1, "crash": 2, MARKER: 1}
+TOOLS = {"echo": 45, "blocking_echo": 15, "pay": 25, "delegate": 6, "refuse": 6}
+TOOLS |= {"hang": 2, "block": 1, "crash": 2, MARKER: 1}
+FAULTS = "429", "500", "reset", "stall", "garbage", "cut"
+CAPS = "max_tokens", "max_completion_tokens", "max_output_tokens"
+
+
+def take_books(root):
+    """Return each visit's requests since last time: `whole`, `broken` or `free`, and the tokens."""
+    with urllib.request.urlopen(f"{root}/books", b"{}", timeout=60) as response:
+        return {int(visit): requests for visit, requests in json.load(response).items()}
 
 
 class Provider:
-    """`/ledger` returns, and forgets, the tokens of the whole replies that each run was sent."""
-
     def __init__(self, seed):
         self.seed = seed
-        self.requests = Counter()
-        self.tokens = Counter()
+        self.books = defaultdict(list)
 
     async def __call__(self, request, body):
-        if request.path == "/ledger":
-            tokens, self.tokens, self.requests = self.tokens, Counter(), Counter()
-            return dict(tokens)
-        run = re.findall(r"run#(\d+)", json.dumps(body))[-1]
-        self.requests[run] += 1
-        dice = random.Random(f"{self.seed} {run} {self.requests[run]}")
+        if request.path == "/books":
+            books, self.books = self.books, defaultdict(list)
+            return dict(books)
+        text = json.dumps(body)
+        # A key names the visit that pays, which in a shared session may not be the goal's.
+        visit = re.findall(r"visit#(\d+)", f"{text} {[*request.headers.values()]}")[-1]
+        entries = self.books[visit]
+        dice = random.Random(f"{self.seed} {visit} {len(entries)}")
+        # No more than the library's estimate, so that a limit has little excuse to be passed.
+        prompt = text.count(MARKER) + (150 if body.get("tools") else 8)
         if dice.random() < 0.15:
-            return await self.fault(dice, wire.format_of(request.path), body.get("stream"))
-        tokens = dice.randint(5, 60), dice.randint(1, 20)
-        self.tokens[run] += sum(tokens)
-        names = dice.choices(list(TOOLS), list(TOOLS.values()), k=dice.choice([0, 0, 0, 1, 1, 3]))
-        return says(MARKER, [("same", name, {"text": MARKER}) for name in names], tokens)
+            fault = dice.choice(FAULTS)
+            entries.append(("free", 0) if fault.isdigit() else ("broken", prompt))
+            return await self.fail(fault, dice, wire.format_of(request.path), body, prompt)
+        written = min(dice.randint(1, 20), *(body.get(cap) or 20 for cap in CAPS))
+        entries.append(("whole", prompt + written))
+        count = dice.choice([0, 0, 0, 1, 1, 3]) if body.get("tools") else 0
+        names = dice.choices(list(TOOLS), list(TOOLS.values()), k=count)
+        # Ids always repeat and arguments often do, so neither tells one call from another.
+        calls = [
+            ("same", n, {"text": f"{MARKER} visit#{visit}/{dice.randrange(2)}"}) for n in names
+        ]
+        return says(MARKER, calls, (prompt, written))
 
-    async def fault(self, dice, format, streamed):
-        begun = wire.events(format, [MARKER] * 3, tokens=(0, 0))[:3]
-        fault = dice.choice(["429", "500", "reset", "stall", "garbage", "cut"])
+    async def fail(self, fault, dice, format, body, prompt):
+        begun = wire.events(format, [MARKER] * 3, tokens=(prompt, 0))[:3]
         if fault == "stall":
-            if streamed:
+            if body.get("stream"):
                 return [*begun, 1.0]
             await asyncio.sleep(1)
         return {

@@ -69,6 +69,23 @@ def test_idle_connections_to_other_hosts_do_not_use_up_the_descriptors():
         assert with_few_descriptors(code, one.url, other.url) == ["70", "70"]
 
 
+def test_a_host_that_hangs_leaves_room_for_another(server):
+    async def never(request, body):
+        await asyncio.sleep(60)
+
+    code = """
+    async def main():
+        hung = asyncio.create_task(crowd(agent(sys.argv[2]), 200))
+        await asyncio.sleep(0.2)
+        print((await agent(sys.argv[1]).run("go")).duration_ms < 4000)
+        hung.cancel()
+
+    asyncio.run(main())
+    """
+    with Server(never) as other:
+        assert with_few_descriptors(code, server.url, other.url) == ["True"]
+
+
 def test_a_call_that_timed_out_in_the_queue_is_not_charged(server):
     async def never(request, body):
         await asyncio.sleep(60)
@@ -174,10 +191,7 @@ async def test_abandoned_threads_disable_only_their_own_tool(monkeypatch, tmp_pa
             await asyncio.to_thread(started.acquire)
             task.cancel()
             await asyncio.wait([task])
-        assert (
-            "3 abandoned threads are still blocked in the tool 'hangs'"
-            in (await stuck.run("go")).error
-        )
+        assert "3 abandoned threads are still blocked in 'hangs'" in (await stuck.run("go")).error
         session = await Session.open(caller(lambda: "fine", "other"), "s", store=store)
         assert (await session.run("go")).ok
     finally:

@@ -6,7 +6,8 @@ from time import monotonic
 
 from .._checks import check_number
 
-_POLL_SECONDS = 0.005
+_POLL_SECONDS = 0.002
+_QUIET_POLLS = 20
 _checks: list[Callable[[], bool]] = []
 
 
@@ -22,9 +23,14 @@ async def drain(timeout_s: float = 5) -> bool:
     """
     check_number("timeout_s", timeout_s)
     deadline = monotonic() + timeout_s
-    await asyncio.sleep(0)  # A task that has just been cancelled first has to hear of it.
-    while [is_done() for is_done in _checks].count(False):
-        if monotonic() >= deadline:
-            return False
+    quiet = 0
+    # A cancellation takes several turns of the loop to reach a run, and the run's end to its save.
+    while quiet < _QUIET_POLLS and monotonic() < deadline:
         await asyncio.sleep(_POLL_SECONDS)
-    return True
+        quiet = quiet + 1 if _all_done() else 0
+    return _all_done()
+
+
+def _all_done() -> bool:
+    done = [is_done() for is_done in _checks]  # Each is asked, since that hurries it along.
+    return all(done)

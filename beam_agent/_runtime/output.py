@@ -10,6 +10,7 @@ import os
 import select
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic, sleep
 from typing import Any
 
@@ -39,10 +40,11 @@ class Pipe:
             data = data.encode(self._stream.encoding, self._stream.errors)
         self._stream.flush()  # What the application has printed goes first.
         while data:
-            try:
+            # gevent can run others during this wait, but not during a write that blocks.
+            (room := select.poll()).register(self._stream, select.POLLOUT)
+            room.poll()
+            with suppress(BlockingIOError):
                 data = data[os.write(self._stream.fileno(), data) :]
-            except BlockingIOError:
-                select.select([], [self._stream], [])
 
     def flush(self) -> None:
         """Nothing is buffered."""
@@ -57,7 +59,8 @@ def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
     if not handlers and logging.lastResort:
         handlers.append(logging.lastResort)
     stand_in = logging.Logger(logger.name)
-    stand_in.handlers = _busy_handlers[threading.get_ident()] = list(map(_piped, handlers))
+    stand_in.handlers = list(map(_piped, handlers))
+    _busy_handlers[threading.get_ident()] = handlers + stand_in.handlers
     try:
         stand_in.callHandlers(record)
     finally:
@@ -69,7 +72,7 @@ def _piped(handler: Any) -> Any:
     if not plain or not (pipe := Pipe.of(handler.stream)):
         return handler
     twin: Any = logging.StreamHandler(pipe)
-    for name in ("level", "filter", "format", "terminator", "handleError"):
+    for name in ("level", "lock", "filter", "format", "terminator", "handleError"):
         setattr(twin, name, getattr(handler, name))
     return twin
 

@@ -6,6 +6,7 @@ A stock executor won't do: its threads are joined at exit, and blocked ones use 
 import asyncio
 import functools
 import inspect
+import random
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -23,6 +24,8 @@ MAX_THREADS = 512
 MAX_THREADS_EACH = 256
 MAX_ABANDONED_EACH = 1000
 _IDLE_SECONDS = 5.0
+_SHORTAGE_SECONDS = 0.1
+_NAME = "beam-agent-call"
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -72,7 +75,9 @@ class ThreadCall:
         (context := copy_context()).run(_depth.set, self._depth + 1)
         self._work: Callable[[], Any] = lambda: context.run(work)
         self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        _free_thread().put(self)
+        while (inbox := _free_thread()) is None:
+            await asyncio.sleep(random.uniform(0, _SHORTAGE_SECONDS))
+        inbox.put(self)
         try:
             await self._done
         except asyncio.CancelledError:
@@ -104,9 +109,14 @@ def abandoned_threads() -> int:
     return sum(map(len, list(_abandoned.values())))
 
 
-async def in_thread(function: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+def name_of(function: Callable[..., Any]) -> str:
     inner = getattr(function, "func", function)
-    call = ThreadCall(getattr(inner, "__qualname__", type(inner).__qualname__))
+    named = inner if hasattr(inner, "__qualname__") else type(inner)
+    return f"{named.__module__}.{named.__qualname__}"
+
+
+async def in_thread(function: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+    call = ThreadCall(name_of(function))
     try:
         await call.queue()
         return await call.run(partial(function, *args, **kwargs))
@@ -128,13 +138,18 @@ async def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     return await result if inspect.isawaitable(result) else result
 
 
-def _free_thread() -> "SimpleQueue[ThreadCall]":
-    try:
+def _free_thread() -> "SimpleQueue[ThreadCall] | None":
+    """Return None if the system allows no more threads, and one of ours has to come free."""
+    with suppress(IndexError):
         return _idle.pop()
-    except IndexError:
-        inbox: SimpleQueue[ThreadCall] = SimpleQueue()
-        threading.Thread(target=_serve, args=(inbox,), name="beam-agent-call", daemon=True).start()
-        return inbox
+    inbox: SimpleQueue[ThreadCall] = SimpleQueue()
+    try:
+        threading.Thread(target=_serve, args=(inbox,), name=_NAME, daemon=True).start()
+    except RuntimeError:
+        if any(thread.name == _NAME for thread in threading.enumerate()):
+            return None
+        raise
+    return inbox
 
 
 def _serve(inbox: "SimpleQueue[ThreadCall]") -> None:

@@ -15,6 +15,7 @@ from ..tools.executor import WITHHELD, CallError, Executor
 from ..tools.gate import PendingCall, Waiting
 from ..tools.tool import ToolError, render
 from .state import RunState
+from .transcript import RUN_ENDED
 
 _GRACE_SECONDS = 0.25
 """How long a crashed call's running siblings get to finish, so that their work isn't lost."""
@@ -67,7 +68,7 @@ def close_calls(state: RunState, ending: str | None = None) -> None:
     for call in state.calls:
         if step := state.steps.pop(call.id, None):
             if step.error_type == "interrupted":
-                step.result = f"Error: the run ended ({ending}) before this call returned."
+                step.result = f"{RUN_ENDED} ({ending}) before this call returned."
             if scope.listener:
                 scope.listener.on_step(step)
             if state.repeats is not None:
@@ -77,7 +78,7 @@ def close_calls(state: RunState, ending: str | None = None) -> None:
         elif not ending:
             waiting.append(call)
             continue
-        result = step.result if step else f"Error: the run ended ({ending}) before this call ran."
+        result = step.result if step else f"{RUN_ENDED} ({ending}) before this call ran."
         answer = state.answers.get(call.id) if ending else None
         if answer and not answer.approves and (not step or step.error_type == "exception"):
             result = f"Error: {WITHHELD}"  # It has run elsewhere, and its hooks never finished.

@@ -1,11 +1,13 @@
 """A run's messages: all that was said, and the part of it that the model sees."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..guard.replies import with_usable_ids
 from ..messages import Message
+from ..tools.executor import WITHHELD
 
-_WITHHELD = "Error: a check refused this result."
+RUN_ENDED = "Error: the run ended"
 
 
 class Transcript:
@@ -60,5 +62,5 @@ def _withdraw(messages: list[Message]) -> None:
     for index in reversed(range(len(messages))):
         if messages[index].role != "tool":
             break
-        # Its call still needs an answer.
-        messages[index] = Message("tool", _WITHHELD, (), messages[index].tool_call_id)
+        if not messages[index].content.startswith(RUN_ENDED):  # Those are our own words.
+            messages[index] = replace(messages[index], content=f"Error: {WITHHELD}")

@@ -28,6 +28,7 @@ from .steps import ModelStep, WaitStep
 from .thoughts import AnswerDeltas
 
 _SHARE_GROWTH = 8
+_REFUSALS = ("content_filter", "context_overflow", "invalid_request")
 _Deps = TypeVar("_Deps")
 Shrink = Callable[[], Awaitable[Sequence[Message] | None]]
 """Returns a smaller context for a model that has found one too long, or None if there is none."""
@@ -96,8 +97,7 @@ class Turn:
                 if self._smaller is None:
                     tries = f" after {self._attempts} attempts" if self._attempts > 1 else ""
                     reason = f"{self._failed_model or self._routes[0].name} failed{tries}: {error}"
-                    refused = error.kind in ("content_filter", "context_overflow")
-                    failure = Refusal if refused else Failure
+                    failure = Refusal if error.kind in _REFUSALS else Failure
                     raise failure(ErrorType.EXECUTION_FAILED, one_line(reason)) from None
             # From the top, so that the hooks see the smaller context too.
             messages, self._smaller = self._smaller, None

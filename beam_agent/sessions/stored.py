@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 
 from sqlalchemy import Connection
 
-from .._runtime import chores
+from .._runtime import chores, notices
 from .._runtime.drains import on_drain
 from .._runtime.exits import at_exit
 from .._runtime.forks import after_fork
@@ -35,6 +35,7 @@ from .records import catch_up, decode_metrics, encode
 LEASE_SECONDS = 10.0
 """How long a dead process keeps others from its session. A live one renews in good time."""
 
+_log = notices.divert("beam_agent.sessions")
 _T = TypeVar("_T")
 _in_use: "WeakValueDictionary[tuple[Store, str], StoredJournal]" = WeakValueDictionary()
 
@@ -108,9 +109,13 @@ class StoredJournal(Journal):
         except StoreError as error:
             error.run = run
             raise
-        turn.saved, turn.last_write = (run, after), self._store.write_soon(write)
-        lease = turn.lease
-        turn.last_write.add_done_callback(lambda job: job.exception() and self._release(lease))
+        turn.saved, turn.last_write = (run, after), self._store.save_soon(write)
+        turn.last_write.add_done_callback(partial(self._after_save, turn.lease))
+
+    def _after_save(self, lease: sessions.Lease, save: "Future[None]") -> None:
+        if error := save.exception():
+            self._release(lease)
+            _log.error("A session's turn was not saved: %s", error)  # Its caller may have gone.
 
     async def delete(self) -> None:
         async with self._admit() as lease:

@@ -15,7 +15,7 @@ from .._text import one_line
 from .errors import StoreError
 from .stalls import Stalls
 
-Mode = Literal["read", "open", "write", "unsynced", "erase"]
+Mode = Literal["read", "open", "write", "save", "unsynced", "erase"]
 """Of the two that only read, "open" creates a store that is missing."""
 READING = ("read", "open")
 

@@ -102,7 +102,8 @@ class Database:
         raise StoreError(message)
 
     def _run(self, work: Callable[[Connection], _T], mode: Mode) -> _T:
-        with self._patiently(self._engine.connect) as connection, connection.begin():
+        opened = outwait(self.stalls.timeout_s, self._engine.connect, restarts=mode == "save")
+        with opened as connection, connection.begin():
             self.backend.begin(connection.connection.dbapi_connection, mode)
             result = work(connection)
         if mode not in READING:

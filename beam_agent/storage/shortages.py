@@ -8,10 +8,19 @@ from typing import TypeVar
 
 _T = TypeVar("_T")
 _SERVER_IS_FULL = ("too many clients", "too many connections", "connection slots")
+_SERVER_IS_DOWN = (
+    "Connection refused",
+    "database system is",
+    "closed the connection",
+    "No such file",
+)
 
 
-def outwait(timeout_s: float, step: Callable[[], _T]) -> _T:
-    """Repeat `step` while it fails for want of either. Raise `TimeoutError` if that lasts."""
+def outwait(timeout_s: float, step: Callable[[], _T], restarts: bool = False) -> _T:
+    """Repeat `step` while it fails for want of either. Raise `TimeoutError` if that lasts.
+
+    With `restarts`, wait for a server that is down too.
+    """
     deadline = monotonic() + timeout_s
     while True:
         try:
@@ -21,6 +30,8 @@ def outwait(timeout_s: float, step: Callable[[], _T]) -> _T:
                 cause = "the server has too many connections"
             elif os.strerror(errno.EMFILE) in str(error) or _out_of_descriptors():
                 cause = "this process has too many open files"
+            elif restarts and any(phrase in str(error) for phrase in _SERVER_IS_DOWN):
+                cause = "the server is down"
             else:
                 raise
         if monotonic() > deadline:

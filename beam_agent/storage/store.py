@@ -91,6 +91,10 @@ class Store:
         """Start a `write` from any thread, without waiting for it."""
         return self._database.submit(work, "write" if durable else "unsynced")
 
+    def save_soon(self, work: Callable[[Connection], _T]) -> "Future[_T]":
+        """`write_soon`, for what can't be had again. It waits out a restart of the server."""
+        return self._database.submit(work, "save")
+
     def check_queued(self, since: float) -> None:
         """Raise the error of a timeout since that `monotonic` time, for a caller with a queue."""
         self._database.check_queued(since)

@@ -16,6 +16,7 @@ _SECRET_OPTION = re.compile(r"password|secret|scram_\w+_key", re.IGNORECASE)
 _MISTYPED = re.compile(
     r"^(sqlite|postgres(ql)?|file)(\+\w+)?:|(dbname|host|password)\s*=|:[^/\\]*@", re.IGNORECASE
 )
+_STRAY_OPTION = re.compile(r"[?&;]\w*password=", re.IGNORECASE)
 _URL_AS_A_PATH = re.compile(r"(^|/)postgres(ql)?(\+\w+)?:[/\\]", re.IGNORECASE)
 # A bare '@' would make part of the password the host's name, or the name of an option.
 _BARE_AT = re.compile(r"^[^@]*[?&]\w*password=[^@]*@|@[^/]*\?.*@|@.*[?&][^=&]*@")
@@ -43,6 +44,8 @@ def parse(address: object) -> URL:
         raise ValueError(f"a store can't be {backend}: use {_FORMS}")
     if "@" in f"{url.host}{url.database}" or _is_cut_at_a_bare_at(url, text):
         raise ValueError("the store's URL is malformed: write '@' in a password as %40")
+    if _STRAY_OPTION.search(f"{url.password} {url.database}"):
+        raise ValueError(f"{_MALFORMED}, with '?' before its options and '@' written as %40")
     return url.set(drivername="postgresql+psycopg")
 
 

@@ -7,7 +7,7 @@ from time import monotonic_ns
 from typing import Any
 
 from .. import events
-from .._runtime.threads import ThreadCall
+from .._runtime.threads import ThreadCall, name_of
 from .._text import format_traceback
 from ..events import ErrorType
 from ..guard import reports
@@ -156,7 +156,7 @@ class Executor:
             _end(self._start(tool, call), error)
             raise
         assert tool is not None
-        thread = None if tool.is_async else ThreadCall(f"the tool {tool.name!r}")
+        thread = None if tool.is_async else ThreadCall(f"{tool.name!r} ({name_of(tool.function)})")
         span, outer = None, current.get()
         try:
             if thread is not None:

@@ -253,6 +253,7 @@ async def test_a_session_is_the_sum_of_its_runs(begin, reload, steps):
     [
         ModelError("content_filter"),
         ModelError("context_overflow"),
+        ModelError("invalid_request"),
         Reply("I won", [call("add", a=1, b=2)], finish_reason="content_filter"),
     ],
 )

@@ -331,3 +331,39 @@ async def test_delete_says_when_a_reader_keeps_the_text(sqlite_url, tmp_path):
                 await session.delete()
         await session.delete()
         assert all(MARKER.encode() not in file.read_bytes() for file in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("how", ["wait_for", "group"])
+async def test_drain_waits_for_a_stream_that_was_cancelled_from_further_out(how, store):
+    began = asyncio.Event()
+
+    async def hang(request):
+        began.set()
+        await asyncio.sleep(60)
+
+    session = await Session.open(Agent(FunctionModel(hang)), "u", store=store)
+
+    async def listen():
+        return [item async for item in session.stream("go")]
+
+    async def in_a_group():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(listen())
+
+    task = asyncio.create_task(in_a_group() if how == "group" else asyncio.wait_for(listen(), 60))
+    await began.wait()
+    task.cancel()
+    assert await drain(30)
+    assert sql(store, "SELECT turns FROM beam_agent_sessions") == [(1,)]
+    await asyncio.wait([task])
+
+
+async def test_a_turn_outlasts_a_restart_of_the_server(relay):
+    def reply(request):
+        relay.cut()
+        asyncio.get_running_loop().call_later(0.5, setattr, relay, "up", True)
+        return "paid for"
+
+    session = await Session.open(Agent(FunctionModel(reply)), "u", store=relay.url)
+    assert (await session.run("go")).ok
+    assert sql(relay.url, "SELECT turns FROM beam_agent_sessions") == [(1,)]

@@ -19,7 +19,8 @@ _BY_WORDING = {
     "context_overflow": r"context.(length|size|window|limit)|(prompt|input) is too long"
     r"|input token.*exceed|maximum (prompt|model) length|request_too_large"
     r"|reduce the length of the messages|exceeded model token limit",
-    "content_filter": r"content_filter|policy_violation|(bio|cyber)_policy|data_inspection_failed",
+    "content_filter": r"content_filter|policy_violation|(bio|cyber)_policy|data_inspection_failed"
+    r"|flagged (as|for)|content exists risk",
 }
 _BY_STATUS = {
     401: "authentication",

@@ -1,8 +1,8 @@
 """One connection pool for each event loop, all within the process's limit on descriptors.
 
-Half of the descriptors may be in use, and further requests queue. Connections that are idle in
-another loop's pool, or to another host, can't be closed from here. So there is a limit on all
-sockets too, which leaves a quarter of the descriptors to the application.
+One host may have half of the descriptors in use, and further requests to it queue, so one that
+hangs leaves room for a fallback. All sockets together, idle ones too, leave a quarter of the
+descriptors to the application.
 """
 
 import asyncio
@@ -26,14 +26,17 @@ _pools: dict[
     asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGenerator[None, None]]
 ] = {}
 _inherited: list[object] = []
-_requests = Slots(1)
+_hosts: "weakref.WeakValueDictionary[object, Slots]" = weakref.WeakValueDictionary()
 _counting = threading.RLock()
 _sockets: "list[weakref.ref[socket.socket]]" = []
 
 
-def request_slots() -> Slots:
-    _requests.limit = max(1, descriptor_limit() // 2)  # The application may change it.
-    return _requests
+def request_slots(host: str | None, port: int | None) -> Slots:
+    limit = max(1, descriptor_limit() // 2)  # Read each time, as the application may change it.
+    with _counting:
+        slots = _hosts.get((host, port)) or _hosts.setdefault((host, port), Slots(limit))
+    slots.limit = limit
+    return slots
 
 
 def is_shortage(error: BaseException) -> bool:

@@ -2,18 +2,17 @@
 
 import asyncio
 import random
-from collections.abc import Mapping
+import re
 from contextlib import suppress
-from typing import NamedTuple
 
 import aiohttp
-from yarl import URL
 
 from ... import _json
 from ..._secrets import redact
 from ...usage import NOTHING
 from ..protocol import ModelError, Reply
 from . import errors, pools
+from .endpoints import Endpoint
 from .reader import Reader
 from .sse import EventParser
 
@@ -21,6 +20,7 @@ MAX_BODY_BYTES = 64 * 2**20
 _MAX_ERROR_BYTES = 2**16
 _LINGER_SECONDS = 0.1
 _SHORTAGE_SECONDS = 0.5
+_URL = re.compile(r"(https?://)(?:[^/\s']*@)?([^/\s'?]+)[^\s']*")
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 _NEVER_CONNECTED = (
     aiohttp.ClientConnectorError,
@@ -29,22 +29,12 @@ _NEVER_CONNECTED = (
 )
 
 
-class Endpoint(NamedTuple):
-    url: URL
-    headers: Mapping[str, str]
-    proxy: str | None
-    secrets: set[str]
-
-    def __repr__(self) -> str:
-        return f"Endpoint({self.url.host})"
-
-
 async def post(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: float) -> Reply:
     """Send a request and read the reply. Every fault is a `ModelError` with no credential in it.
 
     The wait for a connection is free, and only the run's own time limit ends it.
     """
-    slots = pools.request_slots()
+    slots = pools.request_slots(endpoint.url.raw_host, endpoint.url.port)
     try:
         await slots.take(reader)
         while (reply := await _exchange(endpoint, body, reader, idle_s)) is None:
@@ -56,7 +46,7 @@ async def post(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: float) -
 
 async def _exchange(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: float) -> Reply | None:
     """Return None if there was no descriptor to connect with."""
-    accepted = final = False
+    accepted, final, status = False, False, None
     session, progress = await pools.session(), reader.progress
     progress.usage = reader.statement.so_far()
     try:
@@ -67,10 +57,11 @@ async def _exchange(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: flo
                 data=aiohttp.BytesPayload(body, content_type="application/json"),
                 headers=endpoint.headers,
                 proxy=endpoint.proxy,
+                ssl=endpoint.trust.context or True,
                 allow_redirects=False,
             ) as response,
         ):
-            if response.status >= 300:
+            if (status := response.status) >= 300:
                 said = await _read(response, _MAX_ERROR_BYTES)
                 raise errors.from_response(response.status, response.headers, bytes(said))
             accepted, final = True, errors.should_retry(response.headers) is False
@@ -87,33 +78,31 @@ async def _exchange(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: flo
     except ModelError as caught:
         error = caught
     except aiohttp.ClientSSLError as caught:
-        error = ModelError("other", _name(caught))
+        untrusted = isinstance(caught, aiohttp.ClientConnectorCertificateError)
+        error = ModelError("other", _name(caught) + f" ({endpoint.trust.advice})" * untrusted)
     except (aiohttp.ClientError, OSError) as caught:
         if pools.is_shortage(caught):
             progress.usage = NOTHING
             return None
         # Once it is connected, the server may have read the request, and will bill for it.
-        unsent = isinstance(caught, _NEVER_CONNECTED)
-        error = ModelError(
-            "connection", _name(caught), usage=None if unsent else reader.statement.so_far()
-        )
+        billed = None if isinstance(caught, _NEVER_CONNECTED) else reader.statement.so_far()
+        error = ModelError("connection", _name(caught), usage=billed)
         if type(caught) is TimeoutError:
-            error = ModelError(
-                "timeout", f"nothing came for {idle_s:g} s", usage=reader.statement.so_far()
-            )
+            error = ModelError("timeout", f"nothing came for {idle_s:g} s", usage=billed)
     except _MALFORMED as caught:
         error = ModelError("invalid_response", f"the reply can't be read: {_name(caught)}")
     message = redact(error.message, endpoint.secrets)  # Before any cut, which could halve one.
     usage = error.usage or (reader.statement.so_far() if accepted else None)
     progress.usage = usage or NOTHING
     retry = False if final else error.retry
-    raise ModelError(
-        error.kind, message[:2000], retry_after=error.retry_after, usage=usage, retry=retry
-    )
+    told = status if not accepted or error.kind == "invalid_response" else None
+    message = message[:2000] + endpoint.advice(told)
+    raise ModelError(error.kind, message, retry_after=error.retry_after, usage=usage, retry=retry)
 
 
 def _name(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
+    """The HTTP client quotes whole URLs, of which any part but the host may be a token."""
+    return _URL.sub(r"\1\2", f"{type(error).__name__}: {error}")
 
 
 async def _read(response: aiohttp.ClientResponse, limit: int) -> bytearray:

@@ -21,7 +21,7 @@ class Ollama(OpenAIChat):
             url = parse_url(_host_url(os.environ.get("OLLAMA_HOST", "")), "OLLAMA_HOST")
         else:
             url = parse_url(self.base_url, "base_url")
-        path = url.path.rstrip("/")
+        path = url.raw_path.rstrip("/")
         # Any other path in a `base_url` is a gateway's own name for the API.
         if self.base_url is None or not path or _NATIVE_API.search(path):
             path = f"{_NATIVE_API.sub('', path).removesuffix('/v1')}/v1"

@@ -50,16 +50,16 @@ def parse_url(text: str, setting: str) -> URL:
     """Return the base URL that `text` stands for."""
     url = URL(tidy_url(text, setting))
     usual = (path for host, path in _API_PATHS.items() if fnmatchcase(url.host or "", host))
-    return with_path(url, _ENDPOINT.sub("", url.path.rstrip("/")) or next(usual, ""))
+    return with_path(url, _ENDPOINT.sub("", url.raw_path.rstrip("/")) or next(usual, ""))
 
 
 def with_path(url: URL, path: str) -> URL:
-    return url.with_path(path).with_query(url.query)
+    return url.with_path(path, encoded=True).with_query(url.query)
 
 
 def build(base: URL, path: str, headers: Mapping[str, str], network: Network) -> Endpoint:
     """Return the endpoint under `base`, which keeps its query and may already end in `path`."""
-    url = with_path(base, base.path.rstrip("/").removesuffix(path) + path)
+    url = with_path(base, base.raw_path.rstrip("/").removesuffix(path) + path)
     headers = tidy_headers(headers, str(url))
     if proxy := network.proxy_for(str(url)):
         proxy = tidy_url(proxy, f"the proxy in {url.scheme.upper()}_PROXY or ALL_PROXY")

@@ -1,14 +1,28 @@
-"""Typed answers."""
+"""Typed answers: the one value that a reply gives, or why the model has to answer again."""
 
+import json
 import re
+from contextlib import suppress
 from typing import Any
 
-from pydantic import PydanticUserError, TypeAdapter
+from pydantic import PydanticUserError
 
 from .. import _json
-from ..tools.signature import UntitledSchema, explain
+from ..tools.decoding import decoded
+from ..tools.schemas import alternatives, types_of
+from ..tools.validation import Validator, explain
+from .dressing import Piece, bracketed, fenced_lines, undressed
 
-_FENCED = re.compile(r"```[a-z]*\n(.*)```", re.DOTALL | re.IGNORECASE)
+# Keys that say nothing of their own. Any other may: `{"not_fraud": true}` is no `true`.
+_WRAPPERS = frozenset(
+    {"properties", "answer", "finalanswer", "result", "results", "finalresult", "response"}
+    | {"output", "value", "values", "data", "items", "json", "root", "arguments", "parameters"}
+)
+_HAS_A_KEY = re.compile(r"""["']\s*+:|\{\s*+\w++\s*+:""")
+_MAX_PIECES = 32
+_MAX_WRAPPERS = 4
+_SEVERAL = "it holds more than one JSON value. Give only the final one"
+_ECHO = "that is the schema itself. Give a value that fits it"
 
 
 class OutputType:
@@ -16,19 +30,154 @@ class OutputType:
 
     def __init__(self, hint: Any) -> None:
         try:
-            self._adapter: TypeAdapter[Any] = TypeAdapter(hint)
-            schema = self._adapter.json_schema(schema_generator=UntitledSchema)
+            self._type = Validator(hint)
         except PydanticUserError as error:
             raise TypeError(f"the output_type {hint!r} has no JSON schema") from error
+        self._schema = schema = self._type.schema
         self.prompt = (
             "Give your final answer as one JSON value and nothing else. It must fit this schema:\n"
             + _json.dumps(schema).decode()
         )
+        options = alternatives([schema], schema)
+        self._fields = {name for each in options for name in each.get("properties", ())}
+        self._titles = {_folded(each["title"]) for each in options if "title" in each}
+        self._is_union = sum(each.get("type") != "null" for each in options) > 1
+        self._takes_any_text = any(
+            "string" in types_of(each) and not each.keys() & {"enum", "const", "format"}
+            for each in options
+        )
+        # Such a type would take a wrapper for an extra key, and fall back on its defaults.
+        self._unwrap_first = bool(self._fields) and not self._type.refuses_every_extra
 
     def parse(self, answer: str) -> tuple[Any, str | None]:
-        """Return the answer's value, or what is wrong with it. A Markdown fence is ignored."""
-        fenced = _FENCED.fullmatch(answer.strip())
+        """Return the answer's value, or what is wrong with it."""
         try:
-            return self._adapter.validate_json(fenced[1] if fenced else answer), None
+            return self._find(answer), None
         except ValueError as error:
             return None, explain(error)
+
+    def _find(self, answer: str) -> Any:
+        if not self._unwrap_first:
+            with suppress(ValueError):
+                output = self._type.parse_as_written(answer)
+                _check_keys(answer)
+                if not self._is_echo(output):
+                    return output
+        text = undressed(answer)
+        if _is_json(text):
+            return self._read(text)
+        pieces = [*dict.fromkeys(bracketed(answer))] or [*dict.fromkeys(fenced_lines(answer))]
+        return self._only_value(pieces, answer) if pieces else self._read(text)
+
+    def _only_value(self, pieces: list[Piece], answer: str) -> Any:
+        """An invalid piece counts too: it may be the answer, and the valid one an example."""
+        pieces = [each for each in pieces if not self._is_echo(_loaded(each.text))] or pieces
+        if len(pieces) > _MAX_PIECES:
+            raise ValueError(_SEVERAL)
+        valid, invalid = {}, {}
+        for piece in pieces:
+            try:
+                valid[piece] = self._read(piece.text)
+            except ValueError as error:
+                invalid[piece] = error
+        chosen = next((each for each in valid if not each.could_be_prose), None)
+        for piece in sorted(invalid, key=lambda each: -len(each.text)):
+            if _is_an_attempt(piece, chosen):
+                also = f"{_SEVERAL}. In one of them: " if chosen else ""
+                raise ValueError(also + explain(invalid[piece]))
+        if chosen is None:
+            return self._type.parse(answer)  # Raises, with where the JSON goes wrong.
+        if any(_loaded(each.text) != _loaded(chosen.text) for each in valid):
+            raise ValueError(_SEVERAL)
+        return valid[chosen]
+
+    def _read(self, text: str) -> Any:
+        if _is_json(text):
+            _check_keys(text)
+            return self._unwrap(text, _MAX_WRAPPERS)
+        if not self._takes_any_text:
+            with suppress(ValueError):  # A choice or a date may come without its quotes.
+                return self._type.parse_as_written(_json.dumps(text).decode())
+        return self._type.parse_as_written(text)
+
+    def _unwrap(self, text: str, depth: int) -> Any:
+        given = _json.loads(text)
+        if isinstance(given, str):
+            given = decoded(given, self._schema)
+        if self._is_echo(given):
+            raise ValueError(_ECHO)
+        if not depth or (key := self._wrapper(given)) is None:
+            return self._type.parse(text)
+        if not self._unwrap_first:
+            with suppress(ValueError):
+                return self._type.parse(text)
+        name = _folded(key)
+        try:
+            output = self._unwrap(_json.dumps(given[key]).decode(), depth - 1)
+        except ValueError:
+            if (name in _WRAPPERS or name in self._titles) and isinstance(given[key], dict | list):
+                raise
+        else:
+            if name in _WRAPPERS or self._is_name_of(output, name):
+                return output
+            if name in self._titles:
+                raise ValueError(f"give the fields of {key} itself, with no key around them")
+        return self._type.parse(text)
+
+    def _wrapper(self, given: Any) -> str | None:
+        """Return an object's only key, if it is no field. Copies from the schema don't count."""
+        if not isinstance(given, dict):
+            return None
+        keys = [key for key, each in given.items() if (key, each) not in self._schema.items()]
+        return keys[0] if len(keys) == 1 and keys[0] not in self._fields else None
+
+    def _is_name_of(self, output: Any, key: str) -> bool:
+        if isinstance(output, list) and output:
+            name = _folded(type(output[0]).__name__)
+            return key in (f"{name}s", f"{name}es", f"{name[:-1]}ies")
+        return key == _folded(type(output).__name__) or (key in self._titles and not self._is_union)
+
+    def _is_echo(self, value: Any) -> bool:
+        echoes = self._schema, self._schema.get("properties")
+        return type(value) is dict and bool(value) and value in echoes
+
+
+def _is_an_attempt(piece: Piece, chosen: Piece | None) -> bool:
+    """Tell a try at an answer from prose in brackets, such as a link or a placeholder."""
+    if _HAS_A_KEY.search(piece.text):
+        return True
+    if piece.could_be_prose:
+        return False
+    if piece.text[0] not in "[{":
+        return True
+    alike = chosen is None or chosen.text[0] == piece.text[0]
+    return alike and any(mark in piece.text for mark in ',"')
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        for key, value in pairs:
+            if values[key] != value:
+                raise ValueError(f"{key}: it is given twice, with different values")
+    return values
+
+
+# Pydantic's parser silently keeps the last value of a repeated key.
+_check_keys = json.JSONDecoder(object_pairs_hook=_refuse_repeats).decode
+
+
+def _loaded(text: str) -> Any:
+    """Return the text's JSON value, or the text itself if it has none."""
+    try:
+        return _json.loads(text)
+    except ValueError:
+        return text
+
+
+def _is_json(text: str) -> bool:
+    return bool(_loaded(text) != text)
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).lower()

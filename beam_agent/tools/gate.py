@@ -95,12 +95,18 @@ def _as_approved(tool: Tool, call: ToolCall, approved: PendingCall) -> dict[str,
 
 
 def _with_defaults(given: str, shown: str) -> str:
-    return _json.dumps(_json.loads(shown) | _json.loads(given)).decode()
+    return _json.dumps(_json.loads(shown) | _object(given)).decode()
+
+
+def _object(given: str) -> Any:
+    """Read arguments that have validated, and so are an object, however often it was encoded."""
+    value = _json.loads(given)
+    return _object(value) if isinstance(value, str) else value
 
 
 def _shown(tool: Tool, arguments: dict[str, Any], given: Any) -> str:
     """Return the validated arguments as JSON, or the given ones where those would mislead."""
-    signature, values = tool.signature, _json.loads(given)
+    signature, values = tool.signature, _object(given)
     if tool.needs_approval:
         arguments = arguments | {k: v for k, v in signature.defaults.items() if k not in arguments}
     shown = signature.show(arguments, values)

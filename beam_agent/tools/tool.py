@@ -4,20 +4,22 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Protocol, overload, runtime_checkable
 
-from .. import _json
 from .._checks import check_number
 from .._runtime.threads import is_async
-from .._text import encodable
 from ..models.protocol import ToolSpec
+from .callables import body, layers
+from .results import materialized as materialized
+from .results import render as render
 
 if TYPE_CHECKING:
     from .signature import Signature
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_BINDERS = (functools.partial, staticmethod, classmethod)
 
 
 class ToolError(Exception):
@@ -28,7 +30,7 @@ class ToolError(Exception):
 class Tool:
     """A function with its options. `@tool` makes one, and calling it calls the function.
 
-    With `parameters`, a JSON Schema, the function gets the model's arguments as they are.
+    With `parameters`, a JSON Schema, the function gets the model's arguments unvalidated.
     """
 
     function: Callable[..., Any]
@@ -41,20 +43,24 @@ class Tool:
     side_effect: bool = False
 
     def __post_init__(self) -> None:
-        if not callable(self.function):
+        if not callable(self.function) and not isinstance(self.function, classmethod):
             raise TypeError(f"a tool is a function, not {self.function!r}")
-        inner = getattr(self.function, "func", self.function)
-        name = str(self.name or getattr(inner, "__name__", type(inner).__name__))
+        chain = layers(self.function)
+        names = (each.__name__ for each in chain if hasattr(each, "__name__"))
+        name = str(self.name or next(names, type(chain[-1]).__name__))
         if not _NAME.fullmatch(name):
             raise ValueError(
                 f"{name!r} is no tool name: use up to 64 letters, digits, '_' and '-', "
                 "as in tool(function, name=...)"
             )
+        # A decorator may make a list of what a generator yields.
+        inner = body(next(each for each in chain if not isinstance(each, _BINDERS)))
         if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
             raise TypeError(f"the tool {name!r} is a generator; a tool returns its result")
         if self.timeout_s is not None:
             check_number("timeout_s", self.timeout_s)
         object.__setattr__(self, "name", name)
+        object.__setattr__(self, "__wrapped__", self.function)  # For `inspect.signature`.
 
     @functools.cached_property
     def signature(self) -> "Signature":
@@ -70,29 +76,41 @@ class Tool:
         return self.function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> "Tool":
-        if instance is None:
+        function: Any = self.function
+        if isinstance(function, staticmethod | classmethod):
+            if owner not in self._of_class:
+                first: list[Any] = [owner] if isinstance(function, classmethod) else []
+                bound = functools.partial(function.__func__, *first)
+                self._of_class[owner] = replace(self, function=bound)
+            return self._of_class[owner]
+        if instance is None or inspect.ismethod(function):
             return self
-        return replace(self, function=functools.partial(self.function, instance))
+        return replace(self, function=functools.partial(function, instance))
+
+    @functools.cached_property
+    def _of_class(self) -> dict[type | None, "Tool"]:
+        """Pickle needs a class to give the same tool each time."""
+        return {}
 
     def __getstate__(self) -> dict[str, Any]:
         state = {each.name: getattr(self, each.name) for each in fields(self)}
         function: Any = self.function
-        inner = getattr(function, "func", function)
+        inner = _without_partial(function)
         holder: Any = sys.modules.get(getattr(inner, "__module__", ""))
         for part in getattr(inner, "__qualname__", "").split("."):
             holder = getattr(holder, part, None)
-        if isinstance(holder, Tool) and holder.function is inner:
+        if isinstance(holder, Tool) and _without_partial(holder.function) is inner:
             found = _CalledOnLoad(holder._get_function)
             bound = function is not inner and functools.partial(
                 found, *function.args, **function.keywords
             )
             state["function"] = bound or found
-        return state
+        return state | {"__wrapped__": state["function"]}
 
     @functools.cached_property
     def _get_function(self) -> Callable[[], Any]:
         """Pickle finds a function by its name, which `@tool` has taken. It can find this one."""
-        function = self.function
+        function = _without_partial(self.function)
 
         def get() -> Any:
             return function
@@ -100,6 +118,10 @@ class Tool:
         get.__module__ = function.__module__
         get.__qualname__ = f"{function.__qualname__}._get_function"
         return get
+
+
+def _without_partial(function: Any) -> Any:
+    return function.func if isinstance(function, functools.partial) else function
 
 
 class _CalledOnLoad:
@@ -125,17 +147,10 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         return functools.partial(tool, **options)
     if isinstance(function, Tool):
         return replace(function, **options)
+    # A partial or a decorator around a tool keeps its options, above all `needs_approval`.
+    if inner := next((each for each in layers(function) if isinstance(each, Tool)), None):
+        return replace(inner, function=function, **options)
     return Tool(function, **options)
-
-
-def render(result: object) -> str:
-    """Return a tool's string, or else its result's JSON."""
-    return encodable(str(result)) if isinstance(result, str) else _json.dumps(result).decode()
-
-
-def materialized(result: object) -> object:
-    """Read a result that can be read only once."""
-    return list(result) if isinstance(result, Iterator) else result
 
 
 @runtime_checkable
@@ -150,7 +165,7 @@ class Toolbox(dict[str, Tool]):
 
     def __init__(self, tools: Iterable[Callable[..., Any]]) -> None:
         for function in tools:
-            each = function if isinstance(function, Tool) else Tool(function)
+            each = function if isinstance(function, Tool) else tool(function)
             if each.name in self:
                 raise ValueError(f"two tools are named {each.name!r}")
             self[each.name] = each

@@ -1,0 +1,39 @@
+"""What lies under a partial, a bound method or a decorator."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+
+def layers(function: Callable[..., Any]) -> list[Any]:
+    """Return the callable and all that it wraps, outermost first."""
+    found: list[Any] = []
+    layer: Any = function
+    while layer is not None and not any(layer is each for each in found):
+        found.append(layer)
+        if isinstance(layer, functools.partial):
+            layer = layer.func
+        elif inspect.ismethod(layer):
+            layer = layer.__func__
+        else:
+            layer = getattr(layer, "__wrapped__", None)
+    return found
+
+
+def body(inner: Any) -> Any:
+    """Return the function that has the parameters of a class, or of an object that is called."""
+    if inspect.isroutine(inner):
+        return inner
+    return inner.__init__ if inspect.isclass(inner) else type(inner).__call__
+
+
+def bound_keywords(function: Callable[..., Any]) -> set[str]:
+    partials = (each for each in layers(function) if isinstance(each, functools.partial))
+    return {name for each in partials for name in each.keywords}
+
+
+def parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    if isinstance(function, functools.partial):  # `update_wrapper` hides what it has bound.
+        function = functools.partial(function.func, *function.args, **function.keywords)
+    return list(inspect.signature(function).parameters.values())

@@ -1,0 +1,107 @@
+"""A tool's result as text. Other libraries' values are known by their methods, not imported."""
+
+from collections.abc import Callable, Iterator
+from enum import Enum
+from numbers import Number
+from types import SimpleNamespace
+from typing import Any
+
+from .. import _json
+from .._text import encodable
+
+
+def render(result: object) -> str:
+    """Return a tool's string, or else its result's JSON."""
+    if isinstance(result, str):
+        return encodable(str(result.value if isinstance(result, Enum) else result))
+    result = materialized(result)
+    try:
+        return _json.dumps(result, _plain).decode()
+    except ValueError as error:
+        # Pydantic takes the missing time of pandas for a datetime, and never offers it to `_plain`.
+        if "cannot be interpreted as an integer" not in str(error):
+            raise
+        return _json.dumps(_without_missing_times(result), _plain).decode()
+
+
+def materialized(result: object) -> object:
+    """Read a result that can be read only once."""
+    return list(result) if isinstance(result, Iterator) else result
+
+
+def _plain(value: Any) -> Any:
+    """Take a value that pydantic doesn't know one step towards JSON."""
+    kind = type(value)
+    if kind.__name__ == "NAType":  # The missing value of pandas.
+        return None
+    if isinstance(value, SimpleNamespace):
+        return vars(value)
+    for marks, convert in _CONVERSIONS.items():
+        if all(hasattr(kind, mark) for mark in marks.split()):
+            return convert(value)
+    if isinstance(value, Number):
+        return str(value)
+    raise TypeError(f"can't serialize a {kind.__qualname__} as JSON")
+
+
+def _without_missing_times(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_missing_times(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_without_missing_times, value))
+    if isinstance(value, Iterator):
+        raise ValueError("can't serialize a result that has been partly read")
+    return None if type(value).__name__ == "NaTType" else value
+
+
+def _pandas(data: Any) -> Any:
+    """An index is kept if it has a name or labels, as after `groupby`."""
+    labelled = any(data.index.names) or data.index.dtype.kind != "i"
+    data = data.astype(object).where(data.notna(), None)
+    if data.ndim == 1 and (not labelled or data.index.is_unique):
+        return data.to_dict() if labelled else data.tolist()
+    frame = data.reset_index(allow_duplicates=True) if labelled else data
+    if frame.columns.is_unique:
+        return frame.to_dict("records")
+    return {"columns": list(frame.columns), "rows": frame.to_numpy()}
+
+
+def _numpy(array: Any) -> Any:
+    if array.dtype.names:
+        return list(array) if array.ndim else {name: array[name] for name in array.dtype.names}
+    if array.dtype.kind in "mM":  # `tolist` would turn the finer times into bare integers.
+        return list(array) if array.ndim else str(array)
+    if array.dtype.char == "g":  # A long double, which `tolist` would leave as it is.
+        array = array.astype(float)
+    return array.tolist()
+
+
+def _row(names: Any, values: Any) -> Any:
+    """A join may repeat a column's name, and then pairs lose nothing."""
+    pairs = list(zip(names, values, strict=True))
+    return named if len(named := dict(pairs)) == len(pairs) else pairs
+
+
+def _attributes(value: Any, names: Any) -> dict[str, Any]:
+    return {name: getattr(value, name) for name in names if not name.startswith("_")}
+
+
+# The first entry whose attributes a value's class has converts it.
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "reset_index notna": _pandas,
+    "to_dicts": lambda frame: frame.to_dicts(),  # Polars
+    "to_pylist": lambda table: table.to_pylist(),  # Arrow
+    "as_py": lambda scalar: scalar.as_py(),
+    "__array_interface__ tolist": _numpy,
+    "tolist": lambda array: array.tolist(),  # Tensors, and the standard library's arrays
+    "kind type": str,  # The type of a column
+    "start_time end_time": str,  # A period
+    "left right closed": str,  # An interval
+    "_fields _mapping": lambda row: _row(row._fields, row),  # SQLAlchemy
+    "__mapper__": lambda row: _attributes(row, row.__mapper__.column_attrs.keys()),
+    "__attrs_attrs__": lambda value: _attributes(value, (a.name for a in value.__attrs_attrs__)),
+    "keys items": lambda mapping: dict(mapping.items()),
+    "keys __getitem__": lambda row: _row(row.keys(), row),  # sqlite3
+    "encode __len__": str,  # UserString, whose items are more of itself
+    "__iter__ __len__": list,
+}

@@ -37,3 +37,11 @@ def parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     if isinstance(function, functools.partial):  # `update_wrapper` hides what it has bound.
         function = functools.partial(function.func, *function.args, **function.keywords)
     return list(inspect.signature(function).parameters.values())
+
+
+def namespace(inner: Any) -> dict[str, Any]:
+    """Return the names that a hint in quotes may use: its module's, and its class's own classes."""
+    function = inner if inspect.isclass(inner) else inspect.unwrap(body(inner))
+    names = getattr(function, "__globals__", None) or vars(inspect.getmodule(inner))
+    owner = names.get(function.__qualname__.partition(".")[0])
+    return dict(inspect.getmembers_static(owner, inspect.isclass)) | names

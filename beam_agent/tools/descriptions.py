@@ -19,7 +19,7 @@ _ENTRY = re.compile(
     re.MULTILINE,
 )
 _EMPTY_SECTION = re.compile(
-    r"^(?:(?:Keyword |Other )?(?:Arg(?:ument)?s|Param(?:eter)?s))"
+    r"^(?:(?:Keyword |Other )?(?:Arg(?:ument)?s|Param(?:eter)?s|Attributes))"
     r"(?::\n(?!\n* )|\n-+\n(?=\n*(?:\Z|.+\n-+\n)))\n*",
     re.MULTILINE,
 )

@@ -97,11 +97,10 @@ def _resolve(tool: str, inner: Any, parameter: inspect.Parameter) -> Any:
     if parameter.annotation is parameter.empty:
         return Any
     holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
-    namespace = getattr(inspect.unwrap(callables.body(inner)), "__globals__", None)
-    if inspect.isclass(inner) or not namespace:
-        namespace = vars(inspect.getmodule(inner))
     try:
-        return typing.get_type_hints(holder, namespace, include_extras=True)["hint"]
+        return typing.get_type_hints(holder, callables.namespace(inner), include_extras=True)[
+            "hint"
+        ]
     except NameError as error:
         raise TypeError(f"the tool {tool!r} has no type for {parameter.name!r}: {error}") from None
 

@@ -112,7 +112,9 @@ def scale(factor: int, n: int) -> int:
 class Doubler:
     factor, func = 2, None
 
-    def __call__(self, n: "int") -> int:
+    Number = int
+
+    def __call__(self, n: "Number") -> int:
         """Double it."""
         return 2 * n
 

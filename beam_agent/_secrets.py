@@ -7,6 +7,11 @@ from collections.abc import Iterable, Mapping
 from urllib.parse import SplitResult, quote, unquote, unquote_plus, urlsplit
 
 _CREDENTIAL = re.compile(r"key|token|auth|secret|pass|sig|code|credential|cookie", re.IGNORECASE)
+_SURELY_SECRET = re.compile(
+    r"((?<!cache_)key|(?<![eb]os_)token|secret|password|passwd|credential|cookie|authorization|signature)$"
+    r"|(^|[-_])(auth|pat|pass|sig)$|^code$",
+    re.IGNORECASE,
+)
 _SCHEME = re.compile(r"^(bearer|basic|token) +", re.IGNORECASE)
 _LONG = 8
 _PADDING = " \t\r\n\xa0\u200b\ufeff"
@@ -37,6 +42,16 @@ def credentials(url: str = "", named: Mapping[str, str] | None = None) -> set[st
     password = parts.password or parts.username or ""
     found |= {password, unquote(password), basic_token(url)}
     return found - {""}
+
+
+def holds_secret(url: str = "", named: Mapping[str, object] | None = None) -> bool:
+    """Like `credentials`, but sure enough to refuse a setting for. Values may be URLs too."""
+    texts = {name: value for name, value in (named or {}).items() if isinstance(value, str)}
+    return (
+        bool(basic_token(url))
+        or any(value and _SURELY_SECRET.search(name) for name, value in _pairs(url, texts))
+        or any("://" in value and holds_secret(value) for value in texts.values())
+    )
 
 
 def secrets_in(url: str = "", named: Mapping[str, str] | None = None) -> set[str]:

@@ -8,7 +8,7 @@ import sys
 from beam_agent import Agent, Rejected
 from beam_agent.pipeline import Context, Pipeline, Stage
 
-MODEL = "openai:gpt-5-mini"
+MODEL = "openai-responses:gpt-6-luna"
 writer = Agent(MODEL, name="writer", instructions="Write a short, plain article.")
 reviewer = Agent(
     MODEL, name="reviewer", instructions="List this draft's faults. If it has none, say APPROVED."

@@ -1,6 +1,6 @@
 """Fraud triage: batch a card's transactions, remember the customer, ask a person, freeze once.
 
-    python examples/beam_fraud_triage.py [--model openai:gpt-5-mini]
+    python examples/beam_fraud_triage.py [--model openai-responses:gpt-6-luna]
 
 In production, `triage_pipeline` reads one topic and writes the answers back to it. Here a list
 stands in for the topic, and the pipeline starts over from its top whenever it has grown. That is

@@ -1,6 +1,6 @@
 """Put each line of a JSON Lines file through an agent, on Beam.
 
-    python examples/beam_jsonl.py examples/questions.jsonl out --model openai:gpt-5-mini
+    python examples/beam_jsonl.py examples/questions.jsonl out --model openai-responses:gpt-6-luna
 
 Each line is an object with a "question". The answers go to out/answers.jsonl, and whatever went
 wrong to out/dead_letters.jsonl. Other options go to Beam.
@@ -50,7 +50,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("input")
     parser.add_argument("output")
-    parser.add_argument("--model", default="openai:gpt-5-mini")
+    parser.add_argument("--model", default="openai-responses:gpt-6-luna")
     parser.add_argument("--runner", default="FnApiRunner")
     args, beam_flags = parser.parse_known_args()
 

@@ -8,4 +8,4 @@ def add(a: int, b: int) -> int:
     return a + b
 
 
-agent = Agent("openai:gpt-5-mini", tools=[add], required_tools=["add"], name="calculator")
+agent = Agent("openai-responses:gpt-6-luna", tools=[add], required_tools=["add"], name="calculator")

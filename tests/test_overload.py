@@ -6,8 +6,13 @@ import time
 from collections import Counter
 from functools import partial
 
-from beam_agent import Agent, Session, tool
+import pytest
+from yarl import URL
+
+from beam_agent import Agent, Budget, Session, tool
 from beam_agent._runtime import threads
+from beam_agent.models import OpenAIChat
+from beam_agent.models.http import pools
 from beam_agent.storage import Store
 from beam_agent.testing import FunctionModel, call
 from tests.support.checks import python
@@ -229,3 +234,21 @@ def test_under_gevent_requests_overlap_nest_and_see_no_loop(server):
     """
     done = python(code, server.url)
     assert (done.stdout.split(), done.returncode) == (["True"] * 5, 0), done.stderr
+
+
+@pytest.mark.parametrize("turns", range(3))
+async def test_a_run_cancelled_as_its_turn_comes_is_charged_if_it_was_sent(turns, server):
+    budget = Budget(max_tokens=10**9)
+    agent = Agent(OpenAIChat("m", base_url=server.url), budget=budget)
+    await agent.run("Open a connection.")
+    slots = pools.request_slots("127.0.0.1", URL(server.url).port)
+    for holder in range(slots.limit):
+        await slots.take(holder)
+    task = asyncio.create_task(agent.run("go"))
+    await asyncio.sleep(0.05)
+    slots.give_back(0)
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.sleep(0.2)
+    assert len(server.requests) == 1 or await budget.spent_tokens() > 15

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from contextlib import nullcontext
 from functools import partial
 from urllib.parse import quote
 
@@ -142,6 +143,27 @@ def test_a_transform_refuses_a_secret_only_if_its_runner_uploads_the_graph(holde
     assert MARKER not in str(caught.value)
     for runner in ("FnApiRunner", "DirectRunner"):
         assert beam.Pipeline(runner) | beam.Create([("key", "go")]) | make() is not None
+
+
+@pytest.mark.parametrize(
+    ("part", "refused"),
+    [
+        (MCPTools("http://127.0.0.1/s/a1B2c3D4e5F6g7H8i9J0k1/mcp"), True),
+        (MCPTools(["server", "--api-key", MARKER]), True),
+        (MCPTools(["server", f"--token={MARKER}"]), True),
+        (MCPTools(["server"], env={"GITHUB_PAT": MARKER}), True),
+        (MCPTools(["server"], env={"DB": f"postgresql://127.0.0.1/db?password={MARKER}"}), True),
+        (OpenAIChat("m", settings={"api_key": MARKER}), True),
+        (MCPTools("http://127.0.0.1/customer-support-tickets/mcp"), False),
+        (MCPTools(["server", "--no-auth", "--port", "8"], env={"PGPASSFILE": "/etc/p"}), False),
+        (MCPTools(["server"], env={"TOKENIZERS_PARALLELISM": "false"}), False),
+        (OpenAIChat("m", headers={"X-Country-Code": "NO"}), False),
+        (OpenAIChat("m", settings={"prompt_cache_key": "tickets", "max_tokens": 5}), False),
+    ],
+)
+def test_secrets_are_told_from_settings_that_only_look_like_them(part, refused):
+    with pytest.raises(ValueError, match="uploads") if refused else nullcontext():
+        assert beam.Pipeline(Uploads()) | beam.Create(["go"]) | RunGoals(partial(print, part))
 
 
 @pytest.mark.parametrize("flag", ["--runner=FlinkRunner", "--job_endpoint=127.0.0.1:1"])

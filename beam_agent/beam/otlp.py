@@ -8,7 +8,7 @@ import apache_beam as beam
 from apache_beam.pvalue import PCollection
 
 from .._checks import check_label, check_number, needs_extra
-from .._secrets import credentials
+from .._secrets import holds_secret
 from ..models.policies import CircuitBreaker
 from .keyed.records import TraceEvent
 from .metrics import counter
@@ -64,7 +64,7 @@ class _ExportDoFn(beam.DoFn):
 
     @property
     def literal_secret(self) -> str | None:
-        found = credentials(self._options["endpoint"] or "", self._options["headers"])
+        found = holds_secret(self._options["endpoint"] or "", self._options["headers"])
         advice = "Set OTEL_EXPORTER_OTLP_HEADERS on the workers"
         return f"a token for the collector. {advice}" if found else None
 

@@ -35,7 +35,7 @@ def demo(
     """Show five short runs. It needs no key and no server.
 
     Args:
-        model: A real model to use instead of the scripted one, such as openai:gpt-5-mini.
+        model: A real model to use instead of the scripted one, such as openai-responses:gpt-6-luna.
         base_url: A compatible server for that model.
         api_key_env: The environment variable that holds that server's key.
         dashboard: Keep scripted runs going instead, and open the dashboard on them.

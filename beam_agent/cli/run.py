@@ -101,7 +101,7 @@ def _build(options: AgentOptions, limits: dict[str, Any]) -> Agent:
     elif options.base_url or options.api_key_env or options.setting or options.stream:
         raise UsageError("--base-url, --api-key-env, --setting and --stream need a --model")
     elif not options.agent:
-        raise UsageError("give a --model, such as openai:gpt-5-mini, or an --agent")
+        raise UsageError("give a --model, such as openai-responses:gpt-6-luna, or an --agent")
     agent = _load_agent(options.agent) if options.agent else Agent(changes["model"])
     tools = list(agent.tools)
     for path in options.tools:

@@ -226,6 +226,8 @@ class Attempt:
         """Charge the run, its ancestors and their budgets. Return what an escape's event shows."""
         scope, step, ledger = self._scope, self.step, self._scope.ledger
         step.duration_ms = scope.elapsed_ms() - step.started_ms
+        if self._tab:
+            self._tab.close()
         if usage := self._billed_usage():
             step.usage = usage
             ledger.note(usage, step.replayed)

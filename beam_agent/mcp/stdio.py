@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 from mcp import StdioServerParameters, stdio_client
@@ -27,6 +28,18 @@ def parse_command(server: Any, env: Mapping[str, str] | None, cwd: Any) -> Stdio
     program, *arguments = map(os.path.expanduser, words)
     folder = cwd and os.path.expanduser(cwd)
     return StdioServerParameters(command=program, args=arguments, env=dict(env or {}), cwd=folder)
+
+
+def named_values(command: StdioServerParameters) -> dict[str, str]:
+    """Return the command's variables and options, and its other arguments by their place."""
+    named = dict(command.env or {})
+    for place, (before, word) in enumerate(pairwise(["", *command.args])):
+        name, equals, value = word.partition("=")
+        if equals and "://" not in name:
+            named[name] = value
+        elif not word.startswith("-"):
+            named[before if before.startswith("-") else str(place)] = word
+    return named
 
 
 def over_stdio(command: StdioServerParameters) -> Any:

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from .._checks import check_number, needs_extra
 from .._runtime.threads import in_thread, invoke
-from .._secrets import credentials, redact, tidy
+from .._secrets import credentials, holds_secret, redact, tidy
 from .._settings import tidy_headers, tidy_url
 from .._text import one_line
 from ..guard.limits import digest
@@ -26,11 +26,12 @@ with needs_extra("mcp"):
     from .http import advice_on, over_http, secrets_of
     from .link import Link
     from .refusals import Refusal, remedy_for, root_cause
-    from .stdio import over_stdio, parse_command
+    from .stdio import named_values, over_stdio, parse_command
 
 _T = TypeVar("_T")
 _Request = Callable[[Client], Awaitable[_T]]
 _MAX_PAGES = 1000
+_TOKEN_IN_PATH = re.compile(r"/(?=[A-Za-z_-]*\d)[\w=+-]{20}")
 _URL = re.compile(r"\w+://|[\w.-]+:\d+(/|$)")
 
 
@@ -78,6 +79,8 @@ class MCPTools:
             self._name = urlsplit(self._url).netloc.rpartition("@")[2]
             self._transport = partial(over_http, self._url, self._recent)
             self._credentials = credentials(self._url, self._headers)
+            in_path = _TOKEN_IN_PATH.search(urlsplit(self._url).path)
+            self._holds_secret = bool(in_path) or holds_secret(self._url, self._headers)
         else:
             if headers:
                 raise ValueError("headers are for a URL; a command takes env")
@@ -85,6 +88,7 @@ class MCPTools:
             self._name = ntpath.basename(command.command)  # It knows both kinds of slash.
             self._transport = partial(over_stdio, command)
             self._credentials = credentials("", env)
+            self._holds_secret = holds_secret("", named_values(command))
         self._prefix = prefix
         self._only = None if only is None else frozenset(only)
         self._approve_all = needs_approval is True
@@ -112,7 +116,7 @@ class MCPTools:
     def literal_secret(self) -> str | None:
         """Describe a credential that a pickle of this would hold, and how to avoid that."""
         advice = "Fetch it on the worker: in a function as headers, or in a factory of the agent"
-        return f"a token for the MCP server {self._name}. {advice}" if self._credentials else None
+        return f"a token for the MCP server {self._name}. {advice}" if self._holds_secret else None
 
     def close(self) -> None:
         """Disconnect, and stop the server if we started it. The process's exit does so too."""

@@ -1,4 +1,4 @@
-"""Models by name, as in `"openai:gpt-5-mini"`."""
+"""Models by name, as in `"openai-responses:gpt-6-luna"`."""
 
 import importlib
 from typing import Any

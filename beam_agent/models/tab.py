@@ -21,6 +21,7 @@ class Progress:
     output_tokens: int = 0
     cap: int | None = None
     receipt: Receipt = field(default_factory=Receipt)
+    billed: bool = False
 
     def listed_model(self) -> str | None:
         """Name the model that answered in the price list's words, which are safe for an event."""
@@ -34,10 +35,17 @@ class Tab:
 
     room: int | None = None
     requests: tuple[Progress, ...] = ()
+    closed: bool = False
 
     def open(self, prices: Pricer | Listing | None = None) -> Progress:
         self.requests += (Progress(prices),)
         return self.requests[-1]
+
+    def close(self) -> None:
+        """The attempt is being billed, so a request that hasn't been sent never may be."""
+        self.closed = True
+        for request in self.requests:
+            request.billed = True
 
     def spend(self, tokens: int) -> None:
         """Leave less room for any further request of the same attempt."""

@@ -4,6 +4,7 @@ A span may end in another task or thread than it began in, where OpenTelemetry's
 would fail. So nothing here keeps a token: the earlier context is attached again instead.
 """
 
+import os
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -27,9 +28,10 @@ _MAX_OPEN = 100_000
 class OpenSpan(Context):
     """The context inside one of our spans, with the `outer` one to return to when it ends."""
 
-    __slots__ = ("outer", "span")
+    __slots__ = ("outer", "process", "span")
     span: Span
     outer: Context
+    process: int
 
 
 _EMPTY = Context()
@@ -67,7 +69,7 @@ class OpenSpans:
             span = tracer.start_span(name, outer, kind, attributes)
             inner = set_span_in_context(span, outer)
         opened = self._open[key] = OpenSpan(inner, **values)
-        opened.span, opened.outer = span, outer
+        opened.span, opened.outer, opened.process = span, outer, os.getpid()
         context.attach(opened)
 
     def end(
@@ -91,5 +93,6 @@ class OpenSpans:
         opened.span.end()
 
     def end_all(self) -> None:
-        for key in reversed(list(self._open)):
-            self.end(key)
+        for key, opened in reversed(list(self._open.items())):
+            if opened.process == os.getpid():  # After a fork, the rest are the parent's to end.
+                self.end(key)

@@ -16,7 +16,7 @@ def example(name, *arguments, **environment):
 
 def test_json_lines_become_answers_and_dead_letters(server, tmp_path):
     async def repeats(request, body):
-        return says(body["messages"][-1]["content"])
+        return says(body["input"][-1]["content"])
 
     server.default = repeats
     good = (ROOT / "examples" / "questions.jsonl").read_bytes()

@@ -13,7 +13,7 @@ from yarl import URL
 from ... import _json
 from ..._checks import check_count, check_label, check_number
 from ..._network import Network
-from ..._secrets import credentials, tidy
+from ..._secrets import holds_secret, tidy
 from ..._settings import tidy_key
 from ...usage import NOTHING
 from ..price_list import Source
@@ -85,7 +85,7 @@ class HttpModel(ABC):
     def literal_secret(self) -> str | None:
         """Describe a credential that a pickle of this model would hold, and how to avoid that."""
         key = self.api_key and not callable(self.api_key)
-        if not (key or credentials(self.base_url or "", self.headers)):
+        if not (key or holds_secret(self.base_url or "", {**self.headers, **self.settings})):
             return None
         return (
             f"the key of the model {self.name!r}. Set it in the workers' environment, or pass a "
@@ -101,7 +101,9 @@ class HttpModel(ABC):
         if not (isinstance(bound, _Bound) and bound.model is self):  # As behind some wrappers.
             bound = self.start_run()
             await find_prices(bound.prices)
-        tab = current_tab.get() or Tab()
+        tab = current_tab.get()
+        if tab is None or tab.closed:  # As in a worker that a wrapper started long ago.
+            tab = Tab()
         progress = tab.open(bound.prices)
         if tab.room is not None:  # A wrapper may have made the request anew, or be asking again.
             if tab.room < self.min_output_tokens:

@@ -48,6 +48,8 @@ async def _exchange(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: flo
     """Return None if there was no descriptor to connect with."""
     accepted, final, status = False, False, None
     session, progress = await pools.session(), reader.progress
+    if progress.billed:  # It was given up on while it queued, and its task has yet to hear.
+        raise asyncio.CancelledError
     progress.usage = reader.statement.so_far()
     try:
         async with (

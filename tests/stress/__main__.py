@@ -17,7 +17,7 @@ from .plan import FULL, SHORT, Plan
 from .provider import Provider, take_books
 from .workers import Worker
 
-BLOCKS_FOR_CACHES = 10_000  # In the full campaign, a fifteenth of an object for each visit.
+BLOCKS_FOR_CACHES = 20_000  # In the full campaign, under a fifth of an object for each visit.
 TURNS_TO_END_A_RUN = 8
 
 

@@ -83,7 +83,9 @@ class Observers(SpanProcessor, logging.Handler):
     def emit(self, record):
         text = self.format(record)
         self.scan("standard logging", text)
-        if not any(warning in text for warning in EXPECTED_WARNINGS):
+        if "turn was not saved" in text:
+            self.counts["turns logged as unsaved"] += 1
+        elif not any(warning in text for warning in EXPECTED_WARNINGS):
             self.problems.append(f"something was logged: {text}")
         if dropped := re.search(r"logs queue closed .* with (\d+) dropped", text):
             self.counts["log records dropped"] += int(dropped[1])

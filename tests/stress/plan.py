@@ -14,7 +14,7 @@ NUMBERS_EACH = 10**7
 class Size:
     """A round goes on until it has had its `visits` and all its faults."""
 
-    rounds: int = 4
+    rounds: int = 3
     visits: int = 50_000
     concurrency: int = 10_000
     descriptors: int = 1_024

@@ -1,4 +1,4 @@
-"""No turn of a stored session is lost or saved twice, and a store fails only in an outage."""
+"""No stored turn is saved twice, or lost unless an outage is reported to have lost it."""
 
 import asyncio
 from collections import Counter, defaultdict
@@ -13,6 +13,7 @@ from .visits import goal_of
 
 def problems(round):
     by_session = defaultdict(list)
+    lost_untold = 0
     for visit in round.visits:
         if visit.store_failed and not (
             _needs_the_store(round, visit) and round.met_an_outage(visit)
@@ -28,6 +29,7 @@ def problems(round):
             owed = visit.goal == "returned" or (began and visit in certain)
             if not owed <= goals[goal_of(visit)] <= began:
                 yield f"a goal was saved {goals[goal_of(visit)]} times: {visit}"
+            lost_untold += began and not goals[goal_of(visit)] and not visit.store_failed
         least, most = (sum(visit.charged for visit in some) for some in (certain, visits))
         if not least <= charge(session.metrics) <= most:
             yield f"{session} has {charge(session.metrics)} tokens, not {least} to {most}: {visits}"
@@ -36,6 +38,8 @@ def problems(round):
         except (AssertionError, ValueError):
             if certain == visits:  # Otherwise a resume may be unsaved, until the next turn.
                 yield f"{session} has calls and results that don't pair"
+    if lost_untold > (logged := round.count("turns logged as unsaved")):
+        yield f"{lost_untold} turns were lost with no error to their callers, and {logged} logged"
 
 
 def _needs_the_store(round, visit):
@@ -43,7 +47,7 @@ def _needs_the_store(round, visit):
 
 
 def _save_may_have_failed(round, visit):
-    """A cancelled visit has nobody left to tell."""
+    """A cancelled visit has no caller left to tell, so its loss is only logged."""
     at_risk = visit.session[0] == round.plan.store and round.met_an_outage(visit)
     return visit.store_failed or (visit.ending == "cancelled" and at_risk)
 

@@ -12,7 +12,7 @@ from ..toolkit import Worker, close_together, on_drain
 _LEAST_PERIOD_S = 0.2
 """Between two flushes, while `drain` waits for something else."""
 _SAME_DRAIN_S = 1.0
-"""A longer pause between two questions means that the drain that asked first gave up."""
+"""A longer pause between two questions means that another drain is asking."""
 
 _open: "set[Exports]" = set()
 
@@ -37,12 +37,11 @@ class Exports(SpanProcessor):
         """Say whether a flush for the drain that asks has ended, and start one if there is none."""
         now = monotonic()
         if now - self._asked_at > _SAME_DRAIN_S:
-            self._up_to_date = False
+            self._up_to_date = False  # Nothing tells us of new metrics, so each drain flushes.
         self._asked_at = now
         if not all(worker.flush(0) for worker in self._workers.values()):
             return False
         if self._up_to_date:
-            self._up_to_date = False  # Nothing tells us of new metrics, so each drain flushes.
             return True
         if now - self._flushed_at >= _LEAST_PERIOD_S:
             self._flushed_at, self._up_to_date = now, True

@@ -262,7 +262,7 @@ async def test_responses_does_without_encrypted_reasoning_where_it_is_refused(se
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"base_url": "localhost:8080"}, "http://"),
+        ({"base_url": "ftp://localhost:8080"}, "http://"),
         ({"settings": {"stream": True}}, "'stream'"),
         ({"max_output_tokens": 0}, "at least 1"),
         ({"prices": {"input": 1}}, "Prices"),

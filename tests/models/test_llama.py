@@ -12,7 +12,8 @@ async def test_it_calls_a_tool_and_gives_a_verified_answer(format, stream, llama
         run = await weather_agent(llama_url, CLASSES[format], stream=stream).run(
             GOAL, history=HISTORY
         )
-    assert run.raise_for_error().tool_calls == 1 and run.usage.complete
+    assert run.raise_for_error().tool_calls == 1
+    assert all(run.metrics["input_tokens"]) and all(run.metrics["output_tokens"])
     printed = capsys.readouterr().out
     assert "beam_agent.tool.stop" in printed and "Paris" not in printed
 

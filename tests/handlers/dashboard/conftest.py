@@ -49,7 +49,7 @@ def record_known_runs(template):
     )
     boss.run_sync("go")
     with telemetry.attach(HOSTILE, "beam_agent.run.stop", lambda *_: 1 / 0):
-        Agent(model("", name=HOSTILE), name=HOSTILE).run_sync("go")
+        Agent(model("", name=HOSTILE), name=HOSTILE, policies=[Retry(1)]).run_sync("go")
     stages = [Stage("draft", Agent(model("text"), name="writer")), Stage(HOSTILE, lambda _: 1 / 0)]
     _bridge.run_sync(lambda: Pipeline("articles", stages).run("go"))
 

@@ -246,12 +246,13 @@ class Attempt:
 
     def _billed_usage(self) -> Usage | None:
         """Trust the model's word, unless the requests that were really sent say more."""
-        said, requests = self._usage, self._tab.requests if self._tab else ()
-        sent = [each for each in requests if each.usage is not NOTHING]
+        said = self._usage
+        if not (self._tab and self._tab.requests):  # None of our own models took part.
+            return said and self._completed(said, None)
+        sent = [each for each in self._tab.requests if each.usage is not NOTHING]
         if not sent:
-            if said is None or (requests and not said.complete and not self._message):
-                return None
-            return self._completed(said, None)
+            replied = said and (said.complete or self._message)
+            return self._completed(said, None) if said and replied else None
         known = sent[0].usage.total_tokens or 0
         if len(sent) == 1 and said and said.complete and (said.total_tokens or 0) >= known:
             return self._completed(said, sent[0])

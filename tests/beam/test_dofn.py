@@ -3,6 +3,7 @@ import gc
 import os
 import pickle
 import threading
+from dataclasses import replace
 
 import apache_beam as beam
 import pytest
@@ -19,6 +20,7 @@ from beam_agent import Agent, Guardrails, Run, Usage, tool
 from beam_agent.beam import AgentDoFn, RunCoder, RunGoals
 from beam_agent.models import OpenAIChat
 from beam_agent.testing import FunctionModel, ScriptedModel, call
+from tests.support import weather
 from tests.support.checks import MARKER, add, python
 from tests.support.server import says
 
@@ -248,13 +250,10 @@ def test_two_processes_set_up_once_each_and_read_the_key_themselves(sink, server
     assert {request.headers["Authorization"] for request in server.requests} == {f"Bearer {MARKER}"}
 
 
-def test_the_real_model(sink, llama_url):
-    model = OpenAIChat(
-        "smollm2", base_url=f"{llama_url}/v1", settings={"temperature": 0}, max_output_tokens=64
-    )
-    goals = [f"What is the capital of {land}? Answer in a word." for land in ("France", "Italy")]
-    found, result = pairs(sink, goals, AgentDoFn(Agent(model)))
-    assert "Paris" in dict(found)[goals[0]].answer
+def test_a_real_model_calls_a_tool_and_gives_a_verified_answer(sink, llama_url):
+    agent = replace(weather.weather_agent(llama_url, OpenAIChat), model_hooks=[weather.by_example])
+    found, result = pairs(sink, [weather.GOAL] * 2, AgentDoFn(agent))
+    assert [(run.verification_status, run.tool_calls) for _, run in found] == [("passed", 1)] * 2
     assert metrics(result)[1]["tokens"] == [2, sum(run.usage.total_tokens for _, run in found)]
 
 

@@ -1,5 +1,7 @@
 """The one task that the small real model can do: it needs temperature 0 and two worked examples."""
 
+from dataclasses import replace
+
 from beam_agent import Agent, Message, ToolCall
 from beam_agent.models import OpenAIChat
 
@@ -31,3 +33,10 @@ def weather_agent(url, kind=OpenAIChat, **options):
         required_tools=["get_weather"],
         verifier=lambda run: "21" in run.answer,
     )
+
+
+async def by_example(request, proceed):
+    """Show the worked examples where no history can be given."""
+    instructions = [message for message in request.messages if message.role == "system"]
+    messages = [*instructions, *HISTORY, *request.messages[len(instructions) :]]
+    return await proceed(replace(request, messages=messages))

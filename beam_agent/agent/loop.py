@@ -93,4 +93,4 @@ async def _ask_model(state: RunState) -> tuple[Message, bool]:
         del transcript.context[-1 - len(reply.tool_calls) :]
         transcript.withdraw_input(from_record=False)
         raise
-    return reply, turn.paused
+    return reply, turn.goes_on(reply)

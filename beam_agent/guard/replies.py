@@ -6,7 +6,7 @@ from .. import _json
 from .._text import encodable, one_line
 from ..events import ErrorType
 from ..messages import Message, ToolCall
-from ..models.endings import ending_of
+from ..models.endings import ending_of, was_paused
 from ..models.protocol import Reply
 from ..usage import Usage
 from .failures import Failure
@@ -26,7 +26,7 @@ def to_message(reply: object) -> Message:
     if reply.usage is not None and not isinstance(reply.usage, Usage):
         raise TypeError(f"its usage is a {type(reply.usage).__name__}")
     calls = tuple(map(_tidied, reply.tool_calls)) if reply.tool_calls else ()
-    text = answer_in(reply.text) if isinstance(reply.text, str) else reply.text
+    text = answer_in(reply.text, reply.provider_data) if isinstance(reply.text, str) else reply.text
     return Message("assistant", text, calls, None, reply.provider_data)
 
 
@@ -55,6 +55,15 @@ def finish_reason(reply: Reply) -> str:
 
 
 def is_empty(message: Message, finish_reason: str | None) -> bool:
+    return _is_silent(message, finish_reason) and not was_paused(message)
+
+
+def goes_on(message: Message, finish_reason: str | None) -> bool:
+    """A reply that stopped with only a server's own calls in it is treated as a paused one."""
+    return finish_reason == "paused" or (_is_silent(message, finish_reason) and was_paused(message))
+
+
+def _is_silent(message: Message, finish_reason: str | None) -> bool:
     return finish_reason == "stop" and (not message.content or message.content.isspace())
 
 

@@ -17,16 +17,25 @@ _OPENERS = tuple(_CLOSERS)
 _LONGEST_CLOSER = max(map(len, _CLOSERS.values()))
 # What follows a tag that is the subject of a sentence, as in "<think> tags hold reasoning".
 _TALK_OF_IT = re.compile(r" (and|or|is (an?|the|used|how)|tags?|blocks?|tokens?|marks|opens)\b")
-# Some templates put the opening tag in the prompt. Then the closing one ends a line, a sentence or
-# a word, whereas one that is spoken of has a space or a quote before it.
-_LONE_CLOSER = re.compile(r"""(?:^[ \t]*|[.!?] |[^\s`'"“(\[*/])</think>(?![`'"”])""", re.M)
+# Some templates put the opening tag in the prompt. The closing one then comes in one of these ways.
+_LONE_CLOSER = re.compile(
+    r"\A\s*</think>\n\n"  # After no reasoning at all.
+    r"|[\w)\"'][.!?。]\n</think>(?=\n\n|\n?\Z)"  # Below a sentence, above a blank line: Qwen, R1.
+    r"|[\w)\"'][.!?。]</think>(?=[\n\w{\[*#]|```)"  # Between a sentence and the answer: GLM.
+)
+_LONGEST_QUOTE = 80
+_OPEN_QUOTE = re.compile(r"(?<![^\s(])`(?![\s`])[^`\n]*\Z")
 
 
-def answer_in(text: str) -> str:
+def answer_in(text: str, provider_data: object = None) -> str:
     """Return what follows the reasoning at the start of `text`: nothing, if that never ends."""
     if text.lstrip().startswith(_OPENERS):
         return _after_blocks(text)[0]
-    return _after_lone_closer(text) if "</think>" in text else text
+    if "</think>" not in text or (
+        isinstance(provider_data, dict) and "untemplated" in provider_data
+    ):
+        return text
+    return _after_lone_closer(text)
 
 
 def _after_blocks(text: str) -> tuple[str, str]:
@@ -35,19 +44,31 @@ def _after_blocks(text: str) -> tuple[str, str]:
         block = text.lstrip().removeprefix(opener)
         if _TALK_OF_IT.match(block):
             break
-        _, closed, rest = block.partition(_CLOSERS[opener])
-        if not closed:
+        rest = _after_closer(block, _CLOSERS[opener])
+        if rest is None:
             return "", _CLOSERS[opener]
         text = rest.lstrip()
     return text, ""
 
 
+def _after_closer(block: str, closer: str) -> str | None:
+    """Pass over a tag in backticks, of which a stream may have yet to send the second."""
+    end = 0
+    while (start := block.find(closer, end)) >= 0:
+        end = start + len(closer)
+        opened = _OPEN_QUOTE.search(block, max(0, start - _LONGEST_QUOTE), start)
+        if not (opened and block[end : end + 1] in ("`", "")):
+            return block[end:]
+    return None
+
+
 def _after_lone_closer(text: str) -> str:
     if found := _LONE_CLOSER.search(text):
         before = text[: found.end()]
-        in_code = before.count("```") % 2 or before.rpartition("\n")[2].count("`") % 2
+        line = before.rpartition("\n")[2]
+        in_code = before.count("```") % 2 or line.count("`") % 2 or line.startswith(("    ", "\t"))
         in_json = before.lstrip().startswith(('{"', '["', "{\n", '"')) and before.count('"') % 2
-        if not (in_code or in_json or "<think>" in before):
+        if not (in_code or in_json or line.count('"') % 2 or "<think>" in before):
             return _after_blocks(text[found.end() :].lstrip())[0]
     return text
 

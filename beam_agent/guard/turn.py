@@ -116,10 +116,9 @@ class Turn:
             raise failure(ErrorType.EXECUTION_FAILED, f"the reply was cut off by {cause}")
         return attempt.step
 
-    @property
-    def paused(self) -> bool:
+    def goes_on(self, message: Message) -> bool:
         """Whether the concluded reply is to be sent back, for the model to go on with it."""
-        return self._finish_reason == "paused"
+        return replies.goes_on(message, self._finish_reason)
 
     def _announce(self) -> None:
         attempt, self._last = self._last, None

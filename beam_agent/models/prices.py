@@ -96,6 +96,9 @@ class _Rates(NamedTuple):
         return tokens + self.fees["requests"]
 
 
+_FREE = _Rates([(-1, Prices(0, 0))], dict.fromkeys(_FEES, 0))
+
+
 class Listing:
     """A model that is priced from the list. It knows nothing until `find_prices` has loaded that.
 
@@ -136,6 +139,9 @@ class Listing:
 
     def _rates_of(self, name: object, terms: Mapping[str, str]) -> _Rates | None:
         """Prefer the model that answered, unless only the one asked for is this provider's."""
+        paid = self._model.removesuffix(":free")
+        if paid != self._model and str(name or paid).startswith(paid):
+            return _FREE  # OpenRouter's reply may leave the suffix out.
         answered, asked = self.entry(name), self.entry(self._model)
         if answered and asked and asked.rank < answered.rank:
             answered = None

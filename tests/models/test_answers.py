@@ -1,5 +1,7 @@
 """What counts as an answer, and what only looks like one."""
 
+from dataclasses import replace
+
 import pytest
 from pydantic import BaseModel
 
@@ -14,6 +16,7 @@ THOUGHTS = [
     "<think>Two and two.</think>It is 4.",
     "\n<think>\n\n</think>\n\nIt is 4.",
     "<think>One.</think>\n<think>Two <b>.</think> It is 4.",
+    "<think>Is `</think>` or `<think>a</think>` a tag? Use `x`</think>It is 4.",
     "[THINK]Hmm.[/THINK]It is 4.",
     "<|channel|>analysis<|message|>Hmm.<|end|><|channel|>final<|message|>It is 4.",
 ]
@@ -24,6 +27,12 @@ MENTIONS = [
     "The block ends with </think> on its own line.",
     "It ends so:\n```\n</think>\n```",
     '{"closer": "a</think>b"}',
+    "The regex is <(think)>.*?</think> with DOTALL on.",
+    "Ends with <code></think></code>, then the answer.",
+    "The closing tag is:\n</think>\nPut it after",
+    "The closing tag is:\n</think>\n\nPut it after",
+    "A template:\n\n    Done.\n    </think>\n\n    Answer",
+    "A template:\n\n    Done.</think>Answer",
     "  <b>Bold</b>",
     "[1, 2]",
     "<",
@@ -59,7 +68,9 @@ async def test_reasoning_is_left_out_and_talk_of_it_is_not_in_any_split(text, an
         assert (shown, was_reset, run.answer) == (answer, False, answer)
 
 
-@pytest.mark.parametrize("text", [THOUGHTS[0], "Two and two.\n</think>\n\nIt is 4."])
+@pytest.mark.parametrize(
+    "text", [THOUGHTS[0], "Two and two.\n</think>\n\nIt is 4.", "Two and two.</think>It is 4."]
+)
 async def test_a_servers_reasoning_is_not_the_answer(format, stream, text, server, agent_for):
     server.script = [says(text)]
     shown, _, run = await streamed(agent_for(format, stream=stream))
@@ -95,6 +106,10 @@ WRITTEN_CALLS = [
     "<function=add><parameter=a>1</parameter></function>",
     '<\uff5cDSML\uff5cinvoke name="add"></\uff5cDSML\uff5cinvoke>',
     "[add(a=1, b=2)]",
+    '<invoke name="add"></invoke>',
+    f"Let me add.\n{CALL}",
+    f"I will add them:\n\n```json\n{CALL}\n```",
+    f"Let me add. <tool_call>{CALL}</tool_call> One moment.",
 ]
 
 
@@ -119,6 +134,13 @@ async def test_a_call_written_as_text_has_to_be_made_again(text, server, agent_f
         "<tool_call> is the tag that it uses.",
         "<tools><tool>hammer</tool></tools>",
         "add(a=1, b=2)",
+        "You printed the function itself: <function add at 0x7f3a>",
+        "<function main at 0x7f3a> is what Python prints.",
+        '<invoke name="x"/>',
+        'Let me see.\n{"name": "other", "arguments": {}}',
+        'Let me see. <tool_call>{"name": "address"}</tool_call> One moment.',
+        f"Send this to the server:\n{CALL}",
+        f"Here is an example. <tool_call>{CALL}</tool_call> It adds.",
     ],
 )
 async def test_an_answer_may_show_a_call(text):
@@ -212,3 +234,95 @@ async def test_commentary_goes_back_but_is_not_the_answer(server, agent_for):
 async def test_commentary_alone_goes_on(server, agent_for):
     server.script = [phased(commentary="Adding up.")[0], says("4")]
     assert (await agent_for("responses", stream=True).run("go")).answer == "4"
+
+
+TEMPLATED = "Step one.\n</think>\n\nStep two."
+
+
+async def test_a_closing_tag_is_text_from_a_model_that_has_no_such_template(server, agent_for):
+    server.script = [says(TEMPLATED)]
+    assert (await agent_for("anthropic", "claude-sonnet-4-5").run("go")).answer == TEMPLATED
+
+
+async def test_a_closing_tag_is_text_when_reasoning_came_separately(format, server, agent_for):
+    reply = wire.whole(format, TEMPLATED)
+    if format == "chat":
+        reply["choices"][0]["message"]["reasoning_content"] = "Hmm."
+    elif format == "anthropic":
+        reply["content"].insert(0, {"type": "thinking", "thinking": "Hmm.", "signature": "s"})
+    else:
+        reply["output"].insert(0, {"type": "reasoning", "summary": []})
+    server.script = [reply]
+    assert (await agent_for(format).run("go")).answer == TEMPLATED
+
+
+MCP_USE = [
+    {"type": "mcp_tool_use", "id": "m", "name": "send", "input": {}},
+    {"type": "mcp_tool_result", "tool_use_id": "m", "content": []},
+]
+
+
+@pytest.mark.parametrize(
+    ("format", "fields"),
+    [
+        ("anthropic", {"content": MCP_USE}),
+        ("anthropic", {"content": MCP_USE, "stop_reason": "tool_use"}),
+        ("responses", {"output": [{"type": "mcp_call", "id": "m", "output": "sent"}]}),
+        ("responses", {"output": [{"type": "image_generation_call", "id": "i", "result": "AA"}]}),
+    ],
+)
+async def test_a_servers_own_call_without_text_goes_back(format, fields, server, agent_for):
+    server.script = [{**wire.whole(format), **fields}, says("Sent.")]
+    assert (await agent_for(format).run("go")).answer == "Sent."
+    body = server.requests[1].body
+    sent = body["input"][1:] if format == "responses" else body["messages"][1]["content"]
+    assert sent[0] == (fields.get("output") or MCP_USE)[0]
+
+
+@pytest.mark.parametrize(("format", "reason"), [("chat", "tool_calls"), ("anthropic", "tool_use")])
+async def test_a_reply_that_lost_its_call_is_no_answer(format, reason, stream, server, agent_for):
+    server.script = [ending(format, reason, stream, "Let me add."), says("3")]
+    run = await agent_for(format, stream=stream, attempts=2).run("go")
+    assert (run.answer, run.usage.total_tokens) == ("3", 30)
+
+
+async def test_a_hook_or_a_custom_model_may_answer_under_the_reason_of_a_call(server, agent_for):
+    async def no_calls(request, proceed):
+        return replace(await proceed(request), text="No.", tool_calls=())
+
+    server.script = [says(calls=[("c", "add", {})])]
+    assert (await agent_for(agent={"model_hooks": [no_calls]}).run("go")).answer == "No."
+    model = ScriptedModel([Reply("4", finish_reason="tool_calls")])
+    assert (await Agent(model, tools=[add]).run("go")).answer == "4"
+
+
+async def test_a_legacy_function_call_is_a_call(stream, server, agent_for):
+    whole = ending("chat", "function_call")
+    whole["choices"][0]["message"]["function_call"] = {"name": "add", "arguments": '{"a":1,"b":2}'}
+    pieces = [{"name": "add", "arguments": '{"a":1,'}, {"arguments": '"b":2}'}]
+    events = [*(wire.chunk(function_call=piece) for piece in pieces), wire.chunk("function_call")]
+    server.script = [events if stream else whole, says("3")]
+    run = await agent_for(stream=stream).run("go")
+    assert (run.answer, run.messages[2].content) == ("3", "3")
+
+
+@pytest.mark.parametrize(
+    ("status", "items"), [("cancelled", []), ("completed", [{"type": "mcp_approval_request"}])]
+)
+async def test_a_response_that_cannot_go_on_fails_once(status, items, server, agent_for):
+    reply = wire.whole("responses", "I will.")
+    server.default = {**reply, "status": status, "output": reply["output"] + items}
+    run = await agent_for("responses", attempts=3).run("go")
+    assert (run.ok, run.usage.total_tokens) == (False, 15)
+
+
+@pytest.mark.parametrize(("native", "ok"), [("MAX_TOKENS", False), ("error", False), ("odd", True)])
+async def test_a_native_reason_may_say_that_a_reply_is_not_whole(native, ok, server, agent_for):
+    server.default = wire.whole("chat", "Half")
+    server.default["choices"][0]["native_finish_reason"] = native
+    assert (await agent_for().run("go")).ok == ok
+
+
+async def test_a_later_stop_does_not_hide_a_cut(server, agent_for):
+    server.script = [[wire.chunk(content="Half"), wire.chunk("length"), wire.chunk("stop")]]
+    assert "output limit" in (await agent_for(stream=True).run("go")).error

@@ -157,6 +157,10 @@ async def test_items_with_state_go_back_without_reasoning_beside_them(server, ag
     ("entry", "attempts"),
     [
         (fails(500, x_should_retry="false"), 1),
+        (fails(503, "backend flagged as unhealthy"), 2),
+        (fails(500, "can't read the credit balance"), 2),
+        (fails(502, "can't find the context size"), 2),
+        ({"error": {"code": 503, "message": "backend flagged as unhealthy"}}, 2),
         (fails(400, x_should_retry="true"), 2),
         (fails(400, {"code": "tool_use_failed", "message": "context length"}), 2),
         ({"error": {"code": "bio_policy", "message": "no"}}, 1),
@@ -194,3 +198,37 @@ async def test_items_that_were_stored_with_their_text_go_back_whole(server, agen
     old = Message("assistant", "Adding up.4", provider_data={"origin": origin, "items": items})
     await agent_for("responses").run("more", history=[Message("user", "go"), old])
     assert server.requests[1].body["input"][1:3] == items
+
+
+async def sent_back(format, server, agent_for, name, arguments):
+    """Return the name and the arguments with which a call goes back."""
+    server.script = [wire.whole(format, calls=[("c", name, arguments)]), says("ok")]
+    assert (await agent_for(format, agent={"on_unknown_tool": "retry"}).run("go")).ok
+    body = server.requests[1].body
+    if format == "anthropic":
+        block = body["messages"][1]["content"][0]
+        return block["name"], block["input"]
+    call = (
+        body["messages"][1]["tool_calls"][0]["function"] if format == "chat" else body["input"][1]
+    )
+    return call["name"], json.loads(call["arguments"])
+
+
+@pytest.mark.parametrize(
+    ("name", "sent"),
+    [("multi_tool_use.parallel", "multi_tool_use_parallel"), ("", "unnamed"), ("x" * 65, "x" * 64)],
+)
+async def test_a_made_up_name_goes_back_in_a_valid_form(format, name, sent, server, agent_for):
+    assert await sent_back(format, server, agent_for, name, {}) == (sent, {})
+
+
+async def test_arguments_that_were_encoded_twice_go_back_whole(format, server, agent_for):
+    sent = await sent_back(format, server, agent_for, "add", '{"a": 1, "b": 2}')
+    assert sent == ("add", {"a": 1, "b": 2})
+
+
+async def test_a_paused_reply_goes_back_without_whitespace_at_its_end(server, agent_for):
+    paused = {**wire.whole("anthropic", "Searching.\n\n"), "stop_reason": "pause_turn"}
+    server.script = [paused, says("ok")]
+    await agent_for("anthropic").run("go")
+    assert server.requests[1].body["messages"][-1]["content"][-1]["text"] == "Searching."

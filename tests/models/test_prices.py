@@ -232,6 +232,7 @@ async def test_a_stated_cost_is_read_in_each_servers_terms(format, stated, cost,
         ({"num_cached_tokens": 8, "prompt_tokens_details": {"cached_tokens": 0}}, (1000, 100, 8)),
         ({"cache_read_input_tokens": 800}, (1000, 100, 800)),
         ({"cache_read_input_tokens": 5000, "total_tokens": 6100}, (6000, 100, 5000)),
+        ({"cache_read_input_tokens": 800, "total_tokens": 1900}, (1800, 100, 800)),
         ({"citation_tokens": 30, "reasoning_tokens": 20}, (1000, 150, None)),
         ({"reasoning_tokens": 20}, (1000, 100, None)),
     ],
@@ -290,3 +291,12 @@ async def test_a_truncated_prompt_does_not_defeat_the_context_limit(window, serv
     run = await Agent(Ollama("m", base_url=server.url), tools=[read], guardrails=limits).run("go")
     assert run.ok
     assert max(len(str(request.body["messages"])) for request in server.requests) < 4 * 10_000
+
+
+@pytest.mark.parametrize(
+    ("answered", "free"), [("deepseek/deepseek-r1", True), ("openai/gpt-5-mini", False)]
+)
+async def test_a_free_model_is_free_unless_another_answered(answered, free, usage_of):
+    sent = answer("chat", model=answered)
+    usage = await usage_of("chat", "deepseek/deepseek-r1:free", sent, provider="openrouter")
+    assert usage.cost_usd == (0 if free else pytest.approx(listed(answered, "openrouter")))

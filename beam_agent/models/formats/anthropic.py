@@ -69,7 +69,8 @@ class _MessagesReader(Reader):
         elif kind == "message_start":
             self.statement.take(event["message"])
         elif kind == "message_delta":
-            self._reason = event["delta"].get("stop_reason") or self._reason
+            said = event["delta"].get("stop_reason")
+            self._reason = codec.first_fault(self._reason) or said or self._reason
             self.statement.take(event)
         elif kind == "message_stop":
             self.ended = True
@@ -101,12 +102,16 @@ class _MessagesReader(Reader):
             if block["type"] == "tool_use"
         ]
         keep: Json = {}
-        paused = ending_of(self._reason) == "paused"
+        text, ending = "".join(texts), ending_of(self._reason)
+        unanswered = ending == "tool_calls" or (ending == "stop" and not text.strip())
+        if unanswered and not calls and any(map(_server_call_id, blocks)):
+            self._reason = ending = "paused"  # To ask again would run the server's tools again.
+        paused = ending == "paused"
         if paused or any(block["type"] not in ("text", "tool_use") for block in blocks):
             keep = {"blocks": list(map(_emptied, blocks)), "lengths": list(map(len, texts))}
         if paused:
             keep["paused"] = True
-        return self.build("".join(texts), calls, usage, self._reason, keep)
+        return self.build(text, calls, usage, self._reason, keep)
 
 
 def _without_declined_calls(blocks: list[Json]) -> list[Json]:
@@ -189,8 +194,8 @@ def _blocks(message: Message, origin: str) -> list[Json]:
         {
             "type": "tool_use",
             "id": _id(call.id),
-            "name": call.name,
-            "input": codec.parse_object(call.arguments) or {},
+            "name": codec.sendable_name(call),
+            "input": codec.sendable_input(call),
         }
         for call in message.tool_calls
     )
@@ -206,7 +211,10 @@ def _blocks(message: Message, origin: str) -> list[Json]:
         else:
             blocks.append({**block, "text": next(texts)} if block["type"] == "text" else block)
     blocks += [{"type": "text", "text": next(texts)}, *uses]  # What had no place there.
-    return [block for block in blocks if block["type"] != "text" or block["text"].strip()]
+    blocks = [block for block in blocks if block["type"] != "text" or block["text"].strip()]
+    if "paused" in kept and blocks and blocks[-1]["type"] == "text":
+        blocks[-1]["text"] = blocks[-1]["text"].rstrip()  # A request may not end in whitespace.
+    return blocks
 
 
 def _server_call_id(block: Json) -> str | None:

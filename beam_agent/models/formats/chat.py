@@ -4,7 +4,6 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from ...messages import Message, ToolCall
-from ..endings import ending_of
 from ..http import errors
 from ..http.model import Wire
 from ..http.reader import Json, Reader
@@ -93,16 +92,18 @@ class _ChatReader(Reader):
             if not choice.get("index"):
                 if choice.get("error"):
                     raise errors.from_payload(choice)
-                self._reason = choice.get("finish_reason") or self._reason
-                # OpenRouter may say "stop" of a reply that its provider threw out.
-                native = choice.get("native_finish_reason")
-                if native and ending_of(native) in ("malformed", "content_filter"):
-                    self._reason = native
+                said, native = choice.get("finish_reason"), choice.get("native_finish_reason")
+                if said or native:  # A gateway may say "stop" of a reply that its provider cut off.
+                    fault = codec.first_fault(self._reason, native)
+                    self._reason = fault or said or self._reason
                 return choice  # type: ignore[no-any-return]
         return None
 
     def _take(self, message: Json, fragments: Any) -> str:
         """Take all but the text of a message or a delta. Return its calls and its reasoning."""
+        legacy = message.get("function_call")
+        if legacy and not fragments and any(legacy.values()):
+            fragments = [{"function": legacy}]
         called = "".join(map(self._take_call, fragments))
         for name in repairs.REASONING_FIELDS:
             if isinstance(message.get(name), str):
@@ -213,7 +214,10 @@ def _encode(message: Message, origin: str) -> Json:
             {
                 "id": call.id,
                 "type": "function",
-                "function": {"name": call.name, "arguments": codec.sendable_arguments(call)},
+                "function": {
+                    "name": codec.sendable_name(call),
+                    "arguments": codec.sendable_arguments(call),
+                },
             }
             for call in message.tool_calls
         ]

@@ -1,5 +1,6 @@
 """What the wire formats have in common."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import Any
@@ -14,10 +15,18 @@ from ..protocol import ModelError, ToolSpec
 
 REASONING_DEMANDED = "in the thinking mode must be passed back"
 """DeepSeek's complaint, in each format, of a tool call that another model made."""
+_UNFINISHED = ("length", "content_filter", "malformed", "gave_up")
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
+_LONGEST_NAME = 64
 
 
 def cut_short() -> ModelError:
     return ModelError("connection", "the stream ended before the reply did")
+
+
+def first_fault(*reasons: str | None) -> str | None:
+    """Return the first of these reasons that says that a reply is not whole."""
+    return next((each for each in reasons if each and ending_of(each) in _UNFINISHED), None)
 
 
 def check_ending(reason: str | None, usage: Usage | None) -> None:
@@ -89,9 +98,27 @@ def parse_object(arguments: object) -> Json | None:
     return parsed if isinstance(parsed, dict) else None
 
 
+def sendable_name(call: ToolCall) -> str:
+    """A model may make up a name that servers refuse in a history, or leave it empty."""
+    return _NOT_IN_A_NAME.sub("_", call.name)[:_LONGEST_NAME] or "unnamed"
+
+
 def sendable_arguments(call: ToolCall) -> str:
     """Return the text of a JSON object. Servers refuse a history that has a broken call in it."""
-    return "{}" if parse_object(call.arguments) is None else as_text(call.arguments)
+    text = _decoded_once(as_text(call.arguments))
+    return "{}" if parse_object(text) is None else text
+
+
+def sendable_input(call: ToolCall) -> Json:
+    return parse_object(_decoded_once(as_text(call.arguments))) or {}
+
+
+def _decoded_once(arguments: str) -> str:
+    """Take the outer layer off arguments that were JSON-encoded twice."""
+    try:
+        return str(_json.loads(arguments)) if arguments.lstrip().startswith('"') else arguments
+    except ValueError:
+        return arguments
 
 
 def as_text(arguments: object) -> str:

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...messages import Message
+from ..endings import ending_of
+from ..http import errors
 from ..http.model import HttpModel
 from ..http.reader import Json
 from ..protocol import ModelError, Reply, Request
@@ -25,6 +27,10 @@ _REFUSED = re.compile(
 )
 _AFRESH = "afresh"
 """Marks a reply that was made without the reasoning before it, which stays out from then on."""
+_UNTEMPLATED = "untemplated"
+"""Marks a reply whose `</think>` is part of the answer, since no template can have opened it."""
+_NEVER_TEMPLATED = re.compile(r"(^|[/.])(claude-|gpt-|gemini-|grok-|o\d\b)", re.IGNORECASE)
+_REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning")
 
 
 class ReasoningModel(HttpModel):
@@ -36,15 +42,25 @@ class ReasoningModel(HttpModel):
     async def chat(self, request: Request) -> Reply:
         usable = self._forgetting(request, _fresh_start(request.messages))
         try:
-            return await super().chat(usable)
+            return self._checked(await super().chat(usable), request)
         except ModelError as error:
             if error.kind != "invalid_request" or not _REFUSED.search(error.message):
                 raise
             bare = self._forgetting(request, len(request.messages))
             if list(bare.messages) == list(usable.messages):
                 raise
-        reply = await super().chat(bare)
-        return replace(reply, provider_data={**(reply.provider_data or {}), _AFRESH: True})
+        return _marked(self._checked(await super().chat(bare), request), _AFRESH)
+
+    def _checked(self, reply: Reply, request: Request) -> Reply:
+        """Apply the rules that need to know the model or the request, as a reader doesn't."""
+        lacks_calls = request.tools and not reply.tool_calls
+        if lacks_calls and ending_of(reply.finish_reason) == "tool_calls":
+            raise errors.slip("the reply says that it calls a tool, but has no call", reply.usage)
+        if "</think>" in reply.text and (
+            _NEVER_TEMPLATED.search(self.model) or _has_reasoning(reply.provider_data or {})
+        ):
+            return _marked(reply, _UNTEMPLATED)
+        return reply
 
     def _forgetting(self, request: Request, count: int) -> Request:
         """Return the request without the reasoning of its first `count` messages."""
@@ -55,6 +71,15 @@ class ReasoningModel(HttpModel):
             if isinstance(kept := message.provider_data, dict) and "origin" in kept:
                 messages[index] = replace(message, provider_data=self.without_reasoning(kept))
         return replace(request, messages=messages)
+
+
+def _marked(reply: Reply, mark: str) -> Reply:
+    return replace(reply, provider_data={**(reply.provider_data or {}), mark: True})
+
+
+def _has_reasoning(kept: Json) -> bool:
+    parts = kept.get("blocks") or kept.get("items") or ()
+    return any(kept.get("fields", {}).values()) or any(p["type"] in _REASONING_PARTS for p in parts)
 
 
 def _fresh_start(messages: Sequence[Message]) -> int:

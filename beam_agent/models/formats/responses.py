@@ -13,7 +13,12 @@ from . import codec
 from .reasoning import ReasoningModel
 from .statements import OpenAIStatement
 
-_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+_LAST_EVENTS = (
+    "response.completed",
+    "response.incomplete",
+    "response.failed",
+    "response.cancelled",
+)
 _NO_REASONING = {
     "type": "reasoning",
     "summary": [],
@@ -67,9 +72,14 @@ class _ResponsesReader(Reader):
             raise codec.cut_short()
         usage = self.statement.usage()
         status = self._response.get("status") or "completed"
+        if status == "cancelled":  # Someone meant it to stop.
+            raise ModelError("invalid_response", "the response was cancelled", usage=usage)
         if status not in ("completed", "incomplete"):
             raise ModelError("server_error", f"the response is {status}", usage=usage)
         items = self._items
+        if any(item["type"] == "mcp_approval_request" for item in items):
+            said = "the provider wants an MCP call approved; set its require_approval to 'never'"
+            raise ModelError("invalid_response", said, usage=usage)
         messages = [item for item in items if item["type"] == "message"]
         answers = [item for item in messages if not _is_commentary(item)]
         parts = [part for item in answers or messages for part in item["content"]]
@@ -98,13 +108,19 @@ class _ResponsesReader(Reader):
                 for i, item in enumerate(items)
             ]
             keep = {"items": emptied, "lengths": list(map(len, texts)), "asides": asides}
-        if reason == "paused":
+        silent = reason == "stop" and not (calls or any(map(str.strip, texts)))
+        # To ask again would run the server's own tools again.
+        if reason == "paused" or (silent and any(map(_is_call, items))):
             keep["paused"] = True
         return self.build("".join(texts), calls, usage, reason, keep)
 
 
 def _is_commentary(item: Json) -> bool:
     return item.get("phase") == "commentary"
+
+
+def _is_call(item: Json) -> bool:
+    return bool(item["type"].endswith("_call"))
 
 
 def _has_state(item: Json) -> bool:
@@ -167,7 +183,7 @@ def _items(message: Message, origin: str) -> list[Json]:
         {
             "type": "function_call",
             "call_id": call.id,
-            "name": call.name,
+            "name": codec.sendable_name(call),
             "arguments": codec.sendable_arguments(call),
         }
         for call in message.tool_calls

@@ -192,11 +192,13 @@ def _openai_usage(usage: object) -> Usage | None:
     groups = {"": usage, "input": of_input, "output": of_output}
     cached, written = _first(groups, _CACHED), _first(groups, _WRITTEN)
     reasoning = _first(groups, _REASONING)
-    if prompt is not None and max(cached or 0, written or 0) > prompt:
-        prompt += (cached or 0) + (written or 0)  # A gateway has kept Claude's way of counting.
+    total, in_cache = count(usage, "total_tokens") or 0, (cached or 0) + (written or 0)
+    if prompt is not None and (
+        max(cached or 0, written or 0) > prompt or total == prompt + in_cache + (output or 0)
+    ):
+        prompt += in_cache  # A gateway has kept Claude's way of counting.
     if output is not None and (cited := count(usage, "citation_tokens")) is not None:
         output += cited + (reasoning or 0)  # Perplexity bills both, and leaves both out.
-    total = count(usage, "total_tokens") or 0
     if prompt and output is not None and (hidden := total - prompt - output) > 0:
         # Gemini and xAI leave reasoning out of the output, and bill it as output all the same.
         output, reasoning = output + hidden, reasoning or hidden

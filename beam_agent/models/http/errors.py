@@ -87,10 +87,13 @@ def from_payload(payload: Any, status: int | None = None) -> ModelError:
     said = f"{prefix}: {message}" + (f" ({codes})" if codes else "")
     if _SLIPS.search(f"{codes} {message}"):
         return slip(said)
+    stated_5xx = re.fullmatch(r"5\d\d", str(status or fields.get("code")))
     status = status or _inner_status(fields.get("code"), codes.lower())
     wording = f"{codes} {message}"[:2000].lower()
     kind = next((kind for kind, words in _BY_WORDING.items() if re.search(words, wording)), None)
-    if kind is None or (status == 429 and kind != "quota_exhausted"):
+    if stated_5xx and kind == "context_overflow":  # A smaller context may help, and so may waiting.
+        return ModelError(kind, said, retry=status not in _BY_STATUS)
+    if kind is None or stated_5xx or (status == 429 and kind != "quota_exhausted"):
         kind = _BY_STATUS.get(status, "server_error" if status >= 500 else "invalid_request")
     return ModelError(kind, said)
 

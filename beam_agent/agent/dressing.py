@@ -16,14 +16,24 @@ _FENCED_LINE = re.compile(r"(?<![`~])([`~]{3,}+)[^`\n]{0,20}+\n\s*+([^\n]++)\s*+
 _START = re.compile(r'[\[{]|"(?=[\[{]{1,3}\\)|(?P<stray>"\w++"\s*+:|[\]}])')
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 _DEPTH = {"[": 1, "{": 1, "]": -1, "}": -1}
-_COULD_BE_PROSE = re.compile(r"\[[\d ]*+\]|\{\}")  # A citation, an index, a box to tick.
+_COULD_BE_PROSE = re.compile(r"\[[\d ]*+\]")  # A citation, an index, a box to tick.
 _LINE_END = re.compile(r"[ \t]*+(?:[\r\n]|```|\Z)")
+_BEFORE_A_VALUE = re.compile(r"(?:\A|[\n:>]|```\w*+)[ \t`*]*+\Z")
+_AFTER_A_VALUE = re.compile(r"[ \t`*.]*+(?:[\r\n]|</|\Z)")
+# Words that make a value an illustration, or take it back.
+_HEDGE = re.compile(
+    r"\b(?:example|e\.g|for instance|placeholder|hypothetical(?:ly)?|would (?:be|look)"
+    r"|cannot|can['\u2019]t|unable|correction|actually|wait)\b",
+    re.IGNORECASE,
+)
+_MAX_LEAD = 40
 _MAX_LAYERS = 4
 
 
 class Piece(NamedTuple):
     text: str
     could_be_prose: bool = False
+    is_set_apart: bool = True  # After a colon or on lines of its own, rather than in a sentence.
 
 
 def undressed(reply: str) -> str:
@@ -51,7 +61,19 @@ def bracketed(reply: str) -> Iterator[Piece]:
                 break
         text = reply[start:end]
         alone = reply[start - 1 : start] in ("", "\n") and _LINE_END.match(reply, end)
-        yield Piece(text, bool(_COULD_BE_PROSE.fullmatch(text)) and not alone)
+        # `{}` fits any type with defaults, while the real answer is in the words around it.
+        could_be_prose = text[0] + text[1:].lstrip() == "{}" or (
+            bool(_COULD_BE_PROSE.fullmatch(text)) and not alone
+        )
+        led = _BEFORE_A_VALUE.search(reply, max(start - _MAX_LEAD, 0), start)
+        yield Piece(text, could_be_prose, bool(led and _AFTER_A_VALUE.match(reply, end)))
+
+
+def is_hedged(reply: str, pieces: list[Piece]) -> bool:
+    """Tell whether the words around the pieces say that they may not be the answer."""
+    for piece in sorted(pieces, key=lambda each: -len(each.text)):
+        reply = reply.replace(piece.text, " ")
+    return bool(_HEDGE.search(reply))
 
 
 def fenced_lines(reply: str) -> Iterator[Piece]:

@@ -11,7 +11,7 @@ from .. import _json
 from ..tools.decoding import decoded
 from ..tools.schemas import alternatives, types_of
 from ..tools.validation import Validator, explain
-from .dressing import Piece, bracketed, fenced_lines, undressed
+from .dressing import Piece, bracketed, fenced_lines, is_hedged, undressed
 
 # Keys that say nothing of their own. Any other may: `{"not_fraud": true}` is no `true`.
 _WRAPPERS = frozenset(
@@ -22,6 +22,7 @@ _HAS_A_KEY = re.compile(r"""["']\s*+:|\{\s*+\w++\s*+:""")
 _MAX_PIECES = 32
 _MAX_WRAPPERS = 4
 _SEVERAL = "it holds more than one JSON value. Give only the final one"
+_UNCLEAR = "the text around the value leaves it in doubt. Give the JSON value alone"
 _ECHO = "that is the schema itself. Give a value that fits it"
 
 
@@ -41,13 +42,16 @@ class OutputType:
         options = alternatives([schema], schema)
         self._fields = {name for each in options for name in each.get("properties", ())}
         self._titles = {_folded(each["title"]) for each in options if "title" in each}
+        choices = (c for each in options for c in each.get("enum", [each.get("const")]))
+        self._choices = [each for each in choices if isinstance(each, str)]
         self._is_union = sum(each.get("type") != "null" for each in options) > 1
+        self._types = {name for each in options for name in types_of(each)}
         self._takes_any_text = any(
             "string" in types_of(each) and not each.keys() & {"enum", "const", "format"}
             for each in options
         )
         # Such a type would take a wrapper for an extra key, and fall back on its defaults.
-        self._unwrap_first = bool(self._fields) and not self._type.refuses_every_extra
+        self._unwrap_first = bool(self._fields) and self._type.has_open_class
 
     def parse(self, answer: str) -> tuple[Any, str | None]:
         """Return the answer's value, or what is wrong with it."""
@@ -64,6 +68,9 @@ class OutputType:
                 if not self._is_echo(output):
                     return output
         text = undressed(answer)
+        # What was taken off may be part of a choice, as the star in `C*` is.
+        if text and any(text in each != text and each in answer for each in self._choices):
+            raise ValueError(_UNCLEAR)
         if _is_json(text):
             return self._read(text)
         pieces = [*dict.fromkeys(bracketed(answer))] or [*dict.fromkeys(fenced_lines(answer))]
@@ -89,13 +96,15 @@ class OutputType:
             return self._type.parse(answer)  # Raises, with where the JSON goes wrong.
         if any(_loaded(each.text) != _loaded(chosen.text) for each in valid):
             raise ValueError(_SEVERAL)
+        if not any(each.is_set_apart for each in valid) or is_hedged(answer, pieces):
+            raise ValueError(_UNCLEAR)
         return valid[chosen]
 
     def _read(self, text: str) -> Any:
         if _is_json(text):
             _check_keys(text)
             return self._unwrap(text, _MAX_WRAPPERS)
-        if not self._takes_any_text:
+        if not self._takes_any_text and self._is_worth_trying(text):
             with suppress(ValueError):  # A choice or a date may come without its quotes.
                 return self._type.parse_as_written(_json.dumps(text).decode())
         return self._type.parse_as_written(text)
@@ -112,6 +121,8 @@ class OutputType:
             with suppress(ValueError):
                 return self._type.parse(text)
         name = _folded(key)
+        if not self._is_worth_trying(decoded(given[key], self._schema)):
+            return self._type.parse(text)
         try:
             output = self._unwrap(_json.dumps(given[key]).decode(), depth - 1)
         except ValueError:
@@ -123,6 +134,12 @@ class OutputType:
             if name in self._titles:
                 raise ValueError(f"give the fields of {key} itself, with no key around them")
         return self._type.parse(text)
+
+    def _is_worth_trying(self, guess: Any) -> bool:
+        """A model's before-validator may well crash on a guess that is no object."""
+        if self._types - {"object", "null"} or isinstance(guess, dict):
+            return True
+        return guess is None and "null" in self._types
 
     def _wrapper(self, given: Any) -> str | None:
         """Return an object's only key, if it is no field. Copies from the schema don't count."""

@@ -14,8 +14,8 @@ from .callables import body, layers
 _OTHER_HEADINGS = re.compile(r"^(?:Keyword Arg(?:ument)?s|Other Parameters):$", re.MULTILINE)
 # A line and those indented under it, if it starts as a parameter's entry does in any style.
 _ENTRY = re.compile(
-    r"^(?P<indent> *)(?:[:@]\w+ (?:[^:\n]* )?)?(?P<names>\w+(?:, ?\w+)*)(?= *(?:[:(]|$)).*"
-    r"(?:\n+(?P=indent) +\S.*)*\n?",
+    r"^(?P<indent> *)(?:[:@](?P<tag>\w+) (?P<type>[^:\n]* )?)?(?P<names>\w+(?:, ?\w+)*)"
+    r"(?P<rest>(?= *(?:[:(]|$)).*(?:\n+(?P=indent) +\S.*)*)\n?",
     re.MULTILINE,
 )
 _EMPTY_SECTION = re.compile(
@@ -23,7 +23,17 @@ _EMPTY_SECTION = re.compile(
     r"(?::\n(?!\n* )|\n-+\n(?=\n*(?:\Z|.+\n-+\n)))\n*",
     re.MULTILINE,
 )
-_MORE_THAN_A_TYPE = re.compile(r"""[{'"]|\bdefault""")
+# Its entries look like those of parameters, and may have the same names.
+_RESULT_SECTION = re.compile(
+    r"^(?:Returns?|Yields?|Raises|Examples?)(?::(?:\n+ +.*)+|\n-+(?:\n(?!.+\n-+$).*)*)",
+    re.MULTILINE,
+)
+# Words that tell a model nothing that the schema doesn't. `km` and `UTC` aren't among them.
+_TYPE_WORDS = re.compile(
+    r"\b(?:str(?:ing)?|int(?:eger)?|float|bool(?:ean)?|bytes|list|dict|tuple|set|object|none|any"
+    r"|sequence|iterable|mapping|union|optional|of|or)s?\b|[][|,.() ]",
+    re.IGNORECASE,
+)
 
 
 def docstring(function: Callable[..., Any]) -> str:
@@ -48,6 +58,7 @@ def split(text: str, parameters: Collection[str]) -> tuple[str, dict[str, str]]:
 
     The parser drops text that it has no place for, so the rest is cut from the original.
     """
+    text = "\n".join(line.rstrip() for line in text.splitlines())
     try:
         entries = docstring_parser.parse("\n" + _OTHER_HEADINGS.sub("Args:", text)).params
     except (docstring_parser.ParseError, IndexError):
@@ -58,19 +69,31 @@ def split(text: str, parameters: Collection[str]) -> tuple[str, dict[str, str]]:
         for name in re.split(", ?", entry.arg_name)
         if entry.description and name in parameters
     }
-    kept, position = "", 0
+    results = [range(*each.span()) for each in _RESULT_SECTION.finditer(text)]
+    kept, position, whole = "", 0, dict(notes)
     for line in re.finditer("^", text, re.MULTILINE):
         found = _ENTRY.match(text, line.start())
-        if found and found.start() >= position and _says_only(found, notes):
-            kept, position = kept + text[position : found.start()], found.end()
-    return _EMPTY_SECTION.sub("", kept + text[position:] + "\n") if notes else text, notes
+        if not found or found.start() < position or any(found.start() in r for r in results):
+            continue
+        names = re.split(", ?", found["names"])
+        if all(name in parameters for name in names):
+            kind = _type_text(found, notes.get(names[0]))
+            if kind is not None:
+                kept, position = kept + text[position : found.start()], found.end()
+                if _TYPE_WORDS.sub("", kind):
+                    whole |= {name: f"{whole.get(name, '')} ({kind})".lstrip() for name in names}
+    return _EMPTY_SECTION.sub("", kept + text[position:] + "\n"), whole
 
 
-def _says_only(entry: re.Match[str], notes: dict[str, str]) -> bool:
-    if not all(name in notes for name in re.split(", ?", entry["names"])):
-        return False
-    said, note = (" ".join(t.split()) for t in (entry[0], notes[entry["names"].split(",")[0]]))
-    return said.endswith(note) and not _MORE_THAN_A_TYPE.search(said.removesuffix(note))
+def _type_text(entry: re.Match[str], note: str | None) -> str | None:
+    """Return what an entry says besides its note, or None if it is no parameter's entry."""
+    said = " ".join(entry["rest"].split())
+    if entry["tag"] != "type":
+        if not note or not said.endswith(note := " ".join(note.split())):
+            return None
+        said = said.removesuffix(note)
+    said = f"{entry['type'] or ''}{said}".strip(": ")
+    return said[1:-1] if said.startswith("(") and said.endswith(")") else said
 
 
 def annotated_notes(hint: Any) -> list[str | None]:

@@ -55,8 +55,10 @@ def _without_missing_times(value: Any) -> Any:
 
 
 def _pandas(data: Any) -> Any:
-    """An index is kept if it has a name or labels, as after `groupby`."""
-    labelled = any(data.index.names) or data.index.dtype.kind != "i"
+    """An index is kept unless it is the default one: a range from 0, with no name."""
+    index = data.index
+    is_default = getattr(index, "start", None) == 0 and index.step == 1
+    labelled = any(index.names) or not is_default
     data = data.astype(object).where(data.notna(), None)
     if data.ndim == 1 and (not labelled or data.index.is_unique):
         return data.to_dict() if labelled else data.tolist()
@@ -94,12 +96,13 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "as_py": lambda scalar: scalar.as_py(),
     "__array_interface__ tolist": _numpy,
     "tolist": lambda array: array.tolist(),  # Tensors, and the standard library's arrays
-    "kind type": str,  # The type of a column
-    "start_time end_time": str,  # A period
-    "left right closed": str,  # An interval
     "_fields _mapping": lambda row: _row(row._fields, row),  # SQLAlchemy
     "__mapper__": lambda row: _attributes(row, row.__mapper__.column_attrs.keys()),
     "__attrs_attrs__": lambda value: _attributes(value, (a.name for a in value.__attrs_attrs__)),
+    "kind type newbyteorder": str,  # The type of a column, in NumPy
+    "kind type construct_array_type": str,  # The same in pandas
+    "start_time end_time asfreq": str,  # A period
+    "left right closed_left": str,  # An interval
     "keys items": lambda mapping: dict(mapping.items()),
     "keys __getitem__": lambda row: _row(row.keys(), row),  # sqlite3
     "encode __len__": str,  # UserString, whose items are more of itself

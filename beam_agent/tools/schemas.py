@@ -6,15 +6,17 @@ did, since the tool still checks its arguments, and says in a description what i
 
 from collections.abc import Callable, Iterable
 from typing import Any
+from urllib.parse import unquote
 
 from .. import _json
 
 Schema = dict[str, Any]
 
 _COMBINERS = ("allOf", "anyOf", "oneOf")
-_HOLD_SCHEMAS = (*_COMBINERS, "items", "prefixItems", "additionalProperties", "not")
+_BRANCHES = ("then", "else")
+_HOLD_SCHEMAS = (*_COMBINERS, *_BRANCHES, "items", "prefixItems", "additionalProperties", "not")
 _HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_NOT_AT_THE_ROOT = (*_COMBINERS, "enum", "const", "not", "if", "then", "else")
+_NOT_AT_THE_ROOT = (*_COMBINERS, "enum", "const", "not", "if", *_BRANCHES)
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 # Servers send `null` for these, and older drafts allow `"required": true` on a property.
 _FORMS: dict[str, type | tuple[type, ...]] = {
@@ -59,7 +61,9 @@ def types_of(node: Schema) -> list[str]:
 
 def _target(ref: str, root: Schema) -> Schema | None:
     node: Any = root
-    start, *steps = ref.split("/")
+    start, *steps = unquote(ref).split("/")
+    if start.startswith("#") and start != "#" and not steps:
+        return _anchored(start[1:], root)
     try:
         for step in steps:
             key = step.replace("~1", "/").replace("~0", "~")
@@ -67,6 +71,20 @@ def _target(ref: str, root: Schema) -> Schema | None:
     except (LookupError, TypeError, ValueError):
         return None
     return node if start == "#" and isinstance(node, dict) else None
+
+
+def _anchored(name: str, root: Schema) -> Schema | None:
+    """Before `$anchor`, drafts named a schema with an `$id` that starts with `#`."""
+    waiting: list[Any] = [root]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, dict):
+            if node.get("$anchor") == name or node.get("$id") == f"#{name}":
+                return node
+            waiting += node.values()
+        elif isinstance(node, list):
+            waiting += node
+    return None
 
 
 def _rewrite(schema: Any, change: Callable[[Schema], Schema]) -> Schema:
@@ -147,6 +165,9 @@ def _flatten(node: Schema, root: Schema, opened: dict[str, Schema]) -> Schema:
             required += everywhere
             if any(name not in everywhere for each in needs for name in each):
                 _note(flat, f"Give one of these sets of properties: {_json.dumps(needs).decode()}")
+    for branch in (node[key] for key in _BRANCHES if isinstance(node.get(key), dict)):
+        for name, each in _flatten(branch, root, opened)["properties"].items():
+            forms.setdefault(name, []).append(each)
     properties = dict(node.get("properties", {}))
     for name, each in forms.items():
         properties[name] = properties.get(name) or _any_of(each)

@@ -26,7 +26,7 @@ class Validator:
         self.schema = adapter.json_schema(schema_generator=_SchemaForModels)
         self._validate = adapter.validator.validate_json
         self._extras = Extras(adapter.core_schema)
-        self.refuses_every_extra = self._extras.can_forbid_all
+        self.has_open_class = self._extras.has_open_class
 
     def parse(self, text: str) -> Any:
         """Return the value or raise `ValueError`. Only invalid JSON values are decoded again."""
@@ -42,10 +42,11 @@ class Validator:
         return self.parse_as_written(_json.dumps(mended).decode())
 
     def parse_as_written(self, text: str) -> Any:
-        if self.refuses_every_extra:
+        if self._extras.can_forbid_all:
             return self._validate(text, extra="forbid")
         value = self._validate(text)
-        if paths := list(islice(self._extras.dropped(value, _json.loads(text)), 20)):
+        ignored = islice(self._extras.ignored(_json.loads(text)), 20)
+        if paths := [".".join(map(str, each)) for each in ignored]:
             raise ValueError("; ".join(f"{each}: Extra inputs are not permitted" for each in paths))
         return value
 

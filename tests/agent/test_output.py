@@ -2,7 +2,8 @@ import dataclasses
 import json
 import random
 import time
-from typing import Annotated, Any, Literal, NotRequired
+import uuid
+from typing import Annotated, Any, Literal, NamedTuple, NotRequired
 
 import pytest
 from pydantic import (
@@ -11,6 +12,9 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    Json,
+    computed_field,
+    field_validator,
     model_validator,
     with_config,
 )
@@ -135,6 +139,53 @@ class Dog(BaseModel):
     name: str
 
 
+class Legacy(BaseModel):
+    city: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def upgrade(cls, given):
+        return {**given, "city": given.get("city") or given.get("town"), "src": "llm"}
+
+
+class Stamped(Legacy):
+    id: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+
+class Picky(BaseModel, frozen=True):
+    fraud: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def pick(cls, given):
+        return {"fraud": given.get("fraud", False)}
+
+
+class Square(BaseModel):
+    side: int
+
+    @computed_field
+    def area(self) -> int:
+        return self.side**2
+
+
+class Pair(NamedTuple):
+    flags: Flags
+
+
+class Mixed(BaseModel):
+    more: Open | None = None
+    items: list[City | Findings | Nothing] = []
+    unique: frozenset[Picky] = frozenset()
+    pair: Pair | None = None
+    text: Json[Flags] | None = None
+
+    @field_validator("items")
+    @classmethod
+    def reorder(cls, items):
+        return items[::-1]
+
+
 OSLO, OSLO_JSON = City(name="Oslo", people=7), '{"name": "Oslo", "people": 7}'
 
 
@@ -155,7 +206,7 @@ DRESSES = [
     "<answer>%s</answer>",
     "Final answer: %s",
     "Here's what I found [1]:\n```json\n%s\n```\nSee [the docs](x) and {more}.",
-    "It is %s, I think.",
+    "Here it is: %s.",
     '{"properties": %s}',
     '{"type": "object", "properties": %s}',
     '```\n{"result": {"data": %s}}\n```',
@@ -178,7 +229,7 @@ async def test_the_value_is_found_however_it_is_dressed(dress, text):
         (bool, "```true\n```", True),
         (Literal["yes", "no"], "no", "no"),
         (Literal["output", "json"], "output", "output"),
-        (list[int], "The primes are [2, 3].", [2, 3]),
+        (list[int], "The primes are: [2, 3].", [2, 3]),
         (list[int], "There are none:\n```json\n[]\n```", []),
         (list[City], f'{{"cities": [{OSLO_JSON}]}}', [OSLO]),
         (dict[str, int], '{"result": {"a": 1}}', {"a": 1}),
@@ -193,6 +244,16 @@ async def test_the_value_is_found_however_it_is_dressed(dress, text):
         (Lenient, '{"fraud": true, "why": 1}', Lenient(fraud=True)),
         (Lenient, '{"Lenient": {"fraud": true}}', Lenient(fraud=True)),
         (LenientMarks, '{"fraud": true, "why": 1}', {"fraud": True}),
+        (Legacy, '{"city": "Oslo"}', Legacy(city="Oslo")),
+        (list[Legacy], '[{"town": "Oslo"}]', [Legacy(city="Oslo")]),
+        (Picky, '{"properties": {"fraud": true}}', Picky(fraud=True)),
+        (Square, '{"side": 2, "area": 4}', Square(side=2)),
+        (
+            Mixed,
+            f'{{"items": [{OSLO_JSON}, {{"fraud": true}}]}}',
+            Mixed(items=[OSLO, Findings(fraud=True)]),
+        ),
+        (Literal["C", "C*"], "Answer: C", "C"),
         (Aliased, '{"isFraud": true, "scores": [3]}', Aliased(isFraud=True, points=3)),
         (OpenCase, '{"aliased": {"scores": [3]}}', OpenCase(aliased=Aliased(points=3))),
     ],
@@ -214,6 +275,18 @@ async def test_what_the_model_meant_is_the_output(hint, answer, output):
         (Findings, "I can't fill in {} here.", "Invalid JSON"),
         (Findings, '{"cases": [{"fraud": false}, {"fra', "Invalid JSON"),
         (Findings, '{"reasons": []}, "fraud": true}', "Invalid JSON"),
+        *((each, '{"twon": "Oslo"}', "twon") for each in (Legacy, Stamped, Picky)),
+        (Picky | None, "I don't know.", "Invalid JSON"),
+        (Mixed, json.dumps({"text": '{"fruad": true}'}), "text.fruad"),
+        (Mixed, '{"unique": [{"properties": {"fraud": true}}]}', "unique.0.properties"),
+        (Mixed, '{"items": [{"name": "Oslo", "people": "many"}]}', "items.0.name"),
+        (Mixed, '{"pair": [{"fruad": true}]}', "pair.0.fruad"),
+        (City | Nothing, "Oslo has 7 people.\n{}", "Invalid JSON"),
+        (Findings, "fraud: true\n\n{ }", "Invalid JSON"),
+        (Findings, 'It is not {"fraud": false}, I think.', "in doubt"),
+        (Findings, 'I cannot tell. An example:\n{"fraud": false}', "in doubt"),
+        (Findings, '{"fraud": false}\n\nCorrection: it is fraud.', "in doubt"),
+        (Literal["C", "C*"], "Answer: C*", "in doubt"),
         (Wrapped, '{"fruad": true}', "fruad"),
         (Aliased, '{"fraud": true}', "fraud"),
         (Open, '{"inner": {"fruad": true}}', "inner.fruad"),
@@ -238,6 +311,10 @@ async def test_the_schema_is_no_answer(hint):
         return request.messages[0].content.splitlines()[-1]
 
     assert "schema itself" in (await Agent(FunctionModel(echo), output_type=hint).run("go")).error
+
+
+async def test_a_legacy_key_is_taken_beside_a_default_that_varies():
+    assert (await answered(Stamped, '{"town": "Oslo"}')).output.city == "Oslo"
 
 
 async def test_a_fields_note_reaches_the_model():

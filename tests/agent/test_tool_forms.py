@@ -25,6 +25,7 @@ from typing_extensions import Doc
 
 from beam_agent import Agent, Tool, ToolCall, tool
 from beam_agent.testing import ScriptedModel, call
+from tests.agent.test_output import Legacy, Square
 from tests.agent.test_tools import spec_of, use
 
 
@@ -66,6 +67,30 @@ async def test_an_odd_docstring_loses_no_words(doc):
     cancel.__doc__ = doc
     sent = repr(await spec_of(cancel))
     assert all(word in sent for word in ("Its number.", "Never twice.", "{1, 2}") if word in doc)
+
+
+@pytest.mark.parametrize(
+    ("entry", "note", "rest"),
+    [
+        ("Parameters\n----------\nn : km or miles\n    Far.", "Far. (km or miles)", ""),
+        (
+            "Parameters\n----------\nn : float, from -9 to 9\n    Far.",
+            "Far. (float, from -9 to 9)",
+            "",
+        ),
+        ("Args:\n    n (int, max 100): Far.\n      ", "Far. (int, max 100)", "Note."),
+        ("Args:\n    n (list[int], optional): Far.", "Far.", "Returns:\n    n: Far."),
+        (":param n: Far.\n:type n: str", "Far.", ""),
+        (":param n: Far.\n:type n: metres", "Far. (metres)", ""),
+    ],
+)
+async def test_what_stands_for_a_type_is_kept_if_it_says_more(entry, note, rest):
+    def go(n: int): ...
+
+    go.__doc__ = f"Go.\n\n{entry}\n\n{rest}"
+    spec = await spec_of(go)
+    assert spec.description.split() == f"Go. {rest}".split()
+    assert spec.parameters["properties"]["n"]["description"] == note
 
 
 async def test_descriptions_come_from_wherever_they_are():
@@ -197,6 +222,7 @@ A, B = ({"properties": {name: TEXT}, "required": [name]} for name in "ab")
         ({"required": ["a"]}, {"properties": {"a": {}}, "required": ["a"]}),
         ({"$ref": "#/$defs/A", "$defs": {"A": A}}, {**A, "$defs": {"A": A}}),
         ({"$ref": "#"}, {}),
+        ({"if": A, "then": B, "else": True}, {"properties": {"b": TEXT}}),
         ({"allOf": [A, B]}, {"properties": {"a": TEXT, "b": TEXT}, "required": ["a", "b"]}),
         (
             {"oneOf": [A, B]},
@@ -228,6 +254,13 @@ async def test_a_schemas_root_is_a_plain_object(given, sent):
 async def test_odd_properties_are_mended(given, sent):
     spec = await spec_of(untyped({"properties": {"items": given}}))
     assert spec.parameters["properties"] == {"items": sent}
+
+
+@pytest.mark.parametrize("ref", ["#/$defs/A%20B", "#whole"])
+async def test_a_valid_reference_is_kept_and_followed(ref):
+    schema = {"properties": {"n": {"$ref": ref}}, "$defs": {"A B": WHOLE | {"$anchor": "whole"}}}
+    assert (await spec_of(untyped(schema))).parameters["properties"] == schema["properties"]
+    assert (await use([untyped(schema)], call("t", n="1")))[1] == ['{"n":1}']
 
 
 async def test_a_tuple_is_sent_as_a_list_and_still_checked_by_place():
@@ -300,6 +333,14 @@ async def test_a_nested_models_unknown_key_goes_back_to_the_model():
     assert "size.mm: Extra" in result
 
 
+async def test_an_argument_may_have_a_legacy_key_or_a_computed_field():
+    def plot(place: Legacy, size: Square):
+        return [place.city, size.side]
+
+    asked = call("plot", place={"town": "Oslo"}, size={"side": 2, "area": 4})
+    assert (await use([plot], asked))[1] == ['["Oslo",2]']
+
+
 class Colour(str, enum.Enum):  # noqa: UP042
     RED = "red"
 
@@ -311,6 +352,18 @@ class Base(DeclarativeBase):
 class Item(Base):
     __tablename__ = "items"
     id: Mapped[int] = mapped_column(primary_key=True)
+
+
+class Meeting(Base):
+    __tablename__ = "meetings"
+    start_time: Mapped[int] = mapped_column(primary_key=True)
+    end_time: Mapped[int]
+
+
+class Paper(Base):
+    __tablename__ = "papers"
+    kind: Mapped[str] = mapped_column(primary_key=True)
+    type: Mapped[str]
 
 
 def sqlite_rows():
@@ -335,6 +388,8 @@ def sqlalchemy_rows():
         (lambda: np.array(["2020-01-02"], "M8[ns]"), '["2020-01-02T00:00:00.000000000"]'),
         (lambda: np.array([(1, "x")], [("a", int), ("b", "U1")]), '[{"a":1,"b":"x"}]'),
         (lambda: pyarrow.table({"a": [1]}), '[{"a":1}]'),
+        (lambda: Meeting(start_time=9, end_time=10), '{"start_time":9,"end_time":10}'),
+        (lambda: [Paper(kind="a", type="b"), np.dtype("int8")], '[{"kind":"a","type":"b"},"int8"]'),
         (sqlite_rows, '[{"a":1,"b":2},[["a",1],["a",2]]]'),
         (sqlalchemy_rows, '[{"a":1},{"a":1},{"id":1}]'),
         (lambda: [range(1), {1: 2}.values(), collections.deque([3])], "[[0],[2],[3]]"),
@@ -345,3 +400,11 @@ def sqlalchemy_rows():
 async def test_data_is_returned_by_its_value(make, text):
     run, results = await use([tool(make, name="t")], call("t"))
     assert (run.error, results) == (None, [text])
+
+
+async def test_pandas_keeps_every_index_but_the_default():
+    pd = pytest.importorskip("pandas")
+    years = pd.Series({2020: 5, 2021: 7})
+    data = [years, years.to_frame("n")[:1], pd.Series([5]), pd.Period("2020"), pd.Interval(0, 1)]
+    _, results = await use([tool(lambda: [*data, pd.Int64Dtype()], name="t")], call("t"))
+    assert results == ['[{"2020":5,"2021":7},[{"index":2020,"n":5}],[5],"2020","(0, 1]","Int64"]']

@@ -110,7 +110,7 @@ async def test_audio_tokens_and_a_providers_own_details_are_kept(server, agent_f
         ({"content": None, "refusal": "I can't."}, "stop", "truncated", None),
         ({"content": "It is"}, "error", "server_error", None),
         ({"content": "It is"}, "abort", "server_error", None),
-        ({"content": "hi", "tool_calls": None}, "tool_calls", None, "hi"),
+        ({"content": "hi", "tool_calls": None}, "tool_calls", "invalid_response", None),
     ],
 )
 async def test_odd_messages(message, finish, error_type, answer, server, agent_for):

@@ -76,6 +76,7 @@ class Usage:
         return self if zero == 0 else NotImplemented
 
 
+UNKNOWN = Usage()
 NOTHING = Usage(0, 0)
 """The usage of no calls at all."""
 

@@ -13,7 +13,8 @@ from ..messages import Message, ToolCall
 from ..telemetry import unique_id
 from ..tools.executor import WITHHELD, CallError, Executor
 from ..tools.gate import PendingCall, Waiting
-from ..tools.tool import ToolError, render
+from ..tools.results import render
+from ..tools.tool import ToolError
 from .state import RunState
 from .transcript import RUN_ENDED
 

@@ -6,7 +6,8 @@ from typing import Any
 from ..guard.failures import Rejected
 from ..tools.executor import CallError
 from ..tools.gate import Answer, PendingCall, is_intact
-from ..tools.tool import ToolError, materialized, render
+from ..tools.results import materialized, render
+from ..tools.tool import ToolError
 from .options import RunOptions
 from .run import Run
 from .settings import Settings

@@ -19,7 +19,7 @@ from ..models.prices import Listing, Pricer, Prices, Receipt, bill, known_prices
 from ..models.protocol import ModelError, Reply, Request
 from ..models.tab import Progress, Tab, current_tab
 from ..models.tokens import Estimator, delta_tokens, message_tokens
-from ..usage import NOTHING, Usage, total
+from ..usage import NOTHING, UNKNOWN, Usage, total
 from . import replies, reports
 from .accounts import Account, Claim
 from .amounts import LONGEST_REPLY, ZERO, Amount, Grant, Quote
@@ -32,7 +32,6 @@ from .steps import ModelStep, WaitStep
 _FIRST_SHARE = 4096
 _SMALLEST_SHARE = 1024
 _STORE_PATIENCE_S = 1.0
-_UNKNOWN = Usage()
 _NO_RECEIPT = Receipt()
 _sending: "ContextVar[Attempt | None]" = ContextVar("beam_agent.attempt", default=None)
 
@@ -55,7 +54,7 @@ class Attempt:
     cap: int | None = None
     _breach: Breach | None = None
     _message: Message | None = None
-    _usage: Usage | None = _UNKNOWN
+    _usage: Usage | None = UNKNOWN
     _tab: Tab | None = None
     _outer: "Attempt | None" = None
     _claims: dict[Account, Claim] | None = None
@@ -153,7 +152,7 @@ class Attempt:
         """A much shorter reply was cut off by something else, such as the context's end."""
         if not self.cap or self.step.finish_reason != "length":
             return False
-        written = (self.step.usage or _UNKNOWN).output_tokens
+        written = (self.step.usage or UNKNOWN).output_tokens
         repeated = self._tab is not None and len(self._tab.requests) > 1
         return written is None or written >= self.cap / 2 or repeated
 
@@ -205,21 +204,21 @@ class Attempt:
             self._message = replies.to_message(reply)
         except (TypeError, ValueError) as error:
             usage = getattr(reply, "usage", None)
-            self._fail("unexpected_result", usage if isinstance(usage, Usage) else _UNKNOWN, None)
+            self._fail("unexpected_result", usage if isinstance(usage, Usage) else UNKNOWN, None)
             raise replies.malformed(self._route.name, error) from None
         step = self.step
         if isinstance(reply.time_to_first_token, float) and not step.replayed:
             step.time_to_first_token_ms = reply.time_to_first_token * 1000
         step.finish_reason = replies.finish_reason(reply)
         step.error_type = "truncated" if step.finish_reason in replies.CUT_OFF else None
-        self._usage = reply.usage or _UNKNOWN
+        self._usage = reply.usage or UNKNOWN
         self._span.stop(reports.model_stop, (step, self._tab, self.cap))
         return self._message
 
     def _fail(self, error_type: str, usage: Usage | None, error: str | None) -> None:
         self._span.check_live()
         self.step.error_type, self.step.error = error_type, error
-        self._usage = usage or (_UNKNOWN if self._streamed_tokens else None)
+        self._usage = usage or (UNKNOWN if self._streamed_tokens else None)
         self._span.stop(reports.model_stop, (self.step, self._tab, self.cap))
 
     def _bill(self) -> Fields | None:

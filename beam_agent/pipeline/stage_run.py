@@ -16,7 +16,7 @@ from ..guard.limits import MS
 from ..guard.reports import usage_fields
 from ..guard.spans import Expired, Fields, Span, current
 from ..telemetry import listening
-from ..tools.tool import render
+from ..tools.results import render
 from ..usage import NANO
 from .faults import blame, call, objection, reason_of
 from .results import Outcome, PipelineResult, StageResult

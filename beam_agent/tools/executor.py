@@ -22,7 +22,8 @@ from ..messages import ToolCall
 from ..usage import NANO
 from .context import ToolContext
 from .gate import Answer, Waiting, admit
-from .tool import Tool, Toolbox, ToolError, materialized, render
+from .results import materialized, render
+from .tool import Tool, Toolbox, ToolError
 
 WITHHELD = "the call was already made, but its result is withheld."
 

@@ -18,8 +18,7 @@ from .context import ToolContext
 from .decoding import decoded
 from .schemas import Schema, portable
 from .showing import show
-from .validation import Validator
-from .validation import explain as explain
+from .validation import Validator, explain
 
 _SCALARS = (str, int, float, bool)
 _ANY_OBJECT = TypeAdapter(dict[str, Any])

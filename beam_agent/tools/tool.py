@@ -12,8 +12,6 @@ from .._checks import check_number
 from .._runtime.threads import is_async
 from ..models.protocol import ToolSpec
 from .callables import body, layers
-from .results import materialized as materialized
-from .results import render as render
 
 if TYPE_CHECKING:
     from .signature import Signature

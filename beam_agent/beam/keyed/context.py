@@ -21,8 +21,8 @@ from ...models.policies import Route, plan_routes
 from ...models.protocol import Reply
 from ...models.tokens import Estimator
 from ...tools.executor import Executor
-from ...tools.signature import explain
 from ...tools.tool import Tool, Toolbox, Toolset
+from ...tools.validation import explain
 from ..worker import Once
 from .activation import Activation, Behaviour, Complete, Suspend
 from .config import AgentConfig

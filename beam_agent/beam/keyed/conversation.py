@@ -11,7 +11,8 @@ from ...agent.run import Checkpoint, Run
 from ...guard.failures import Rejected
 from ...messages import Message
 from ...tools.gate import PendingCall
-from ...tools.tool import ToolError, render
+from ...tools.results import render
+from ...tools.tool import ToolError
 from ..values import from_data, to_data
 from ..worker import AgentSource
 from .activation import Activation, Behaviour, Complete, Suspend

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from ... import _json
 from ...agent.run import Run
-from ...tools.signature import explain
+from ...tools.validation import explain
 from ..values import adapter
 from .keys import key_from_json, key_to_json
 

@@ -196,6 +196,8 @@ class _Bound:
     async def chat(self, request: Request, progress: Progress) -> Reply:
         """Send the lower of the model's own output cap and the request's."""
         own, asked = self.model.max_output_tokens, request.max_output_tokens
+        if asked == own:
+            return await self._send(request, progress)
         if asked is None or asked >= (own or self._needless_cap):
             return await self._send(replace(request, max_output_tokens=own), progress)
         try:

@@ -5,7 +5,7 @@ from time import monotonic
 from typing import Any, ClassVar
 
 from ...messages import ToolCall
-from ...usage import Usage
+from ...usage import UNKNOWN, Usage
 from ..protocol import Reply, Request
 from ..tab import Progress
 from ..tokens import delta_tokens
@@ -30,7 +30,7 @@ class Statement(ABC):
 
     def so_far(self) -> Usage:
         """Return what is known of the usage of a reply that failed."""
-        return Usage()
+        return UNKNOWN
 
 
 class Reader(ABC):

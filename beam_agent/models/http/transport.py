@@ -9,7 +9,7 @@ import aiohttp
 
 from ... import _json
 from ..._secrets import redact
-from ...usage import NOTHING
+from ...usage import NOTHING, UNKNOWN
 from ..protocol import ModelError, Reply
 from . import errors, pools
 from .endpoints import Endpoint
@@ -50,7 +50,7 @@ async def _exchange(endpoint: Endpoint, body: bytes, reader: Reader, idle_s: flo
     session, progress = await pools.session(), reader.progress
     if progress.billed:  # It was given up on while it queued, and its task has yet to hear.
         raise asyncio.CancelledError
-    progress.usage = reader.statement.so_far()
+    progress.usage = UNKNOWN
     try:
         async with (
             asyncio.timeout(idle_s) as idle,

@@ -10,7 +10,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 
-from beam_agent import telemetry
+from beam_agent import events, telemetry
 from tests.support.checks import MARKER
 
 from .records import current_visit
@@ -91,6 +91,8 @@ class Observers(SpanProcessor, logging.Handler):
             self.counts["log records dropped"] += int(dropped[1])
 
     def _count_record(self, logger, level, record):
+        if record["event"] == events.POLLED.name:  # A forked child polls on after its report.
+            raise structlog.DropEvent
         self.scan("log records", record)
         return record
 

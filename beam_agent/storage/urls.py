@@ -16,7 +16,7 @@ _SECRET_OPTION = re.compile(r"password|secret|scram_\w+_key", re.IGNORECASE)
 _MISTYPED = re.compile(
     r"^(sqlite|postgres(ql)?|file)(\+\w+)?:|(dbname|host|password)\s*=|:[^/\\]*@", re.IGNORECASE
 )
-_STRAY_OPTION = re.compile(r"[?&;]\w*password=", re.IGNORECASE)
+_STRAY_OPTION = re.compile(r"[?&;\s]\w*password=", re.IGNORECASE)
 _URL_AS_A_PATH = re.compile(r"(^|/)postgres(ql)?(\+\w+)?:[/\\]", re.IGNORECASE)
 # A bare '@' would make part of the password the host's name, or the name of an option.
 _BARE_AT = re.compile(r"^[^@]*[?&]\w*password=[^@]*@|@[^/]*\?.*@|@.*[?&][^=&]*@")

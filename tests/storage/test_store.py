@@ -304,7 +304,7 @@ def test_a_forked_child_keeps_its_writes_after_the_parent_closes(store_url):
     assert sql(store_url, NAMES) == [("a",), ("b",), ("c",), ("d",)]
 
 
-@pytest.mark.parametrize("tail", ["?password=AAAA@BBBB", "&password=BBBB"])
+@pytest.mark.parametrize("tail", ["?password=AAAA@BBBB", "&password=BBBB", " password=BBBB"])
 def test_a_password_among_mistyped_options_is_not_shown(tail):
     with pytest.raises(ValueError, match="malformed") as caught:
         Store(f"postgresql://me@127.0.0.1:5432/db{tail}")

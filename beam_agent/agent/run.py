@@ -11,7 +11,7 @@ from ..guard.scope import Scope
 from ..guard.steps import ModelStep, Step, model_time_ms, tool_time_ms
 from ..messages import Message
 from ..tools.gate import PendingCall
-from ..usage import NOTHING, Usage
+from ..usage import NOTHING, UNKNOWN, Usage
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -146,7 +146,7 @@ def _adapter() -> "TypeAdapter[Run]":
 
 
 def _figures(step: ModelStep) -> dict[str, Any]:
-    usage = step.usage or Usage()
+    usage = step.usage or UNKNOWN
     details = dict(usage.details or {})
     first_token = step.time_to_first_token_ms
     return {

@@ -6,7 +6,7 @@ from threading import RLock
 from typing import Any
 
 from ..telemetry import unique_id
-from ..usage import Usage, total
+from ..usage import UNKNOWN, Usage, total
 from .accounts import Account, Allowance
 from .amounts import UNLIMITED, ZERO, Amount, limit_of, reached
 from .budget import Budget, with_budget
@@ -71,7 +71,7 @@ class Ledger:
             (ledger._runs_inside.add if running else ledger._runs_inside.discard)(self)
 
     def usage(self) -> Usage:
-        return total([*self._usages, Usage()] if self._runs_inside else self._usages)
+        return total([*self._usages, UNKNOWN] if self._runs_inside else self._usages)
 
     def billed(self) -> Usage:
         """Return the total less the replies that were replayed, which events must not repeat."""

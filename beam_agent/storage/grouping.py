@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection
 
 from .._runtime.drains import on_drain
+from .._runtime.tasks import spawn
 from .store import Store
 
 _Item = TypeVar("_Item")
@@ -33,14 +34,13 @@ async def write_grouped(
         _groups[key][0].append(entry)
     else:
         waiting = [entry]
-        _groups[key] = waiting, loop.create_task(_drain(waiting, key))
+        _groups[key] = waiting, spawn(_drain(waiting, key))
     return await future
 
 
 async def _drain(waiting: _Waiting, key: _Key) -> None:
     _, store, work = key
     try:
-        await asyncio.sleep(0)  # An eager task would get here before it is in `_groups`.
         while group := waiting[:_MAX_GROUP]:
             del waiting[:_MAX_GROUP]
             try:

@@ -9,7 +9,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from ... import _json
-from ...usage import Usage
+from ...usage import UNKNOWN, Usage
 from ..protocol import ModelError
 
 # By wording first: one status covers faults that call for opposite reactions.
@@ -46,7 +46,7 @@ _SHOULD_RETRY = {"true": True, "false": False}
 def slip(message: str, usage: Usage | None = None) -> ModelError:
     """The model wrote something malformed. That may be billed, and the next try needn't wait."""
     return ModelError(
-        "invalid_response", message, retry_after=0, usage=usage or Usage(), retry=True
+        "invalid_response", message, retry_after=0, usage=usage or UNKNOWN, retry=True
     )
 
 

@@ -45,6 +45,8 @@ Moves = Iterator[tuple[Lane, Effects]]
 
 
 class Lanes:
+    """After `finish`, `claims` has one for each key whose long-term writes are waiting to stand."""
+
     def __init__(
         self,
         behaviour: Behaviour,
@@ -58,6 +60,7 @@ class Lanes:
         self._backlog = 0
         self._activity = activity or Activity()
         self._calls = None if config.store is None else StoreCalls(cast("Store", config.store))
+        self.claims: list[bytes] = []
         self._journals: dict[Lane, Journal] = {}
         self._turns: dict[Journal, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -82,8 +85,15 @@ class Lanes:
             self._calls.check()
         for home, journal in self._journals.items():
             journal.record_in(home.state)
+        self.claims = [each.claim.to_bytes() for each in self._journals.values() if each.claim]
         self._journals.clear()
         self._turns.clear()
+
+    def note_input(self, lane: Lane) -> "Journal | None":
+        """Even an input that comes to nothing here may write in another attempt."""
+        if journal := self._journal(lane.home or lane):
+            journal.note_input()
+        return journal
 
     def cancel(self) -> None:
         self._jobs.cancel()
@@ -104,13 +114,13 @@ class Lanes:
 
     def _apply(self, lane: Lane, input: Input | Ending) -> tuple[Lane, Effects]:
         lane.state, effects = step(self._config, lane.key, lane.state, input)
-        # An input that comes to nothing may have written in an earlier attempt, too.
-        journal = self._journal(lane.home or lane) if lane.state.running or effects.errors else None
+        if effects.errors:
+            self.note_input(lane)
         ends_key = isinstance(input, EndOfInput) and lane.home is None
         if ends_key and self._build.has_savepoints and (drained := self._journal(lane)):
             drained.note_drain()
         if work := lane.state.running:
-            place = lane.state.place
+            place, journal = lane.state.place, self.note_input(lane)
             activation = Activation(
                 self._config, place, lane.key, work, self._calls, journal, self._activity
             )

@@ -1,7 +1,7 @@
 """A savepoint of an earlier release, with a store that has long-term writes made since.
 
-`jobs/no_journal.json` was written by `python -O -m tests.golden.savepoints no_journal` with the
-library at commit 611cf08. It is never written again.
+`python -O -m tests.golden.savepoints NAME` wrote `jobs/no_journal.json` with the library at commit
+611cf08, and `jobs/no_claims.json` at 6084b42. They are never written again.
 """
 
 import json
@@ -37,6 +37,9 @@ def write(path):
         for (table,) in database.execute("SELECT name FROM sqlite_master").fetchall():
             if "keep_until_ms" in str(database.execute(f"PRAGMA table_info({table})").fetchall()):
                 database.execute(f"UPDATE {table} SET keep_until_ms = {2**62}")
+        # Or on a machine whose clock is behind, these would be the entries of a later build.
+        earliest = "CAST(json_set(CAST(entry AS TEXT), '$.built_ms', 1) AS BLOB)"
+        database.execute(f"UPDATE beam_agent_longterm_journal SET entry = {earliest}")
         return {"steps": steps, "store": list(database.iterdump())}
 
 

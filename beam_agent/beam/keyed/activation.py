@@ -188,6 +188,8 @@ class Activation:
                 raise fault from None
             ending = self._failure(error, late=self._time_left_s(started) <= 0)
             ending = ending._replace(memory=behaviour.salvage(self))
+        if "longterm" in vars(self):
+            ending = ending._replace(event_digests=self.longterm._event_digests)
         if self._calls:
             self._calls.check()
         return self._measured(ending, started)

@@ -23,7 +23,7 @@ class LongTerm:
     ) -> None:
         journal.check_owner()
         self._journal, self._replay, self._replayed = journal, replay, False
-        events = work.event_digests()
+        self._event_digests = events = work.event_digests()
         in_order = f"{id} {work.next_history(events)}"
         self._id = WorkId(in_order, [digest(place, event) for event in events])
         self._origin = work.digest() if has_job_id else f"{work.past} {work.seq}"

@@ -289,7 +289,7 @@ class _Change:
         if self.config.store is not None:
             self.state.past = work.digest()
             if self.config.job_id is not None:
-                self.state.history = work.next_history(work.event_digests())
+                self.state.history = work.next_history(ending.event_digests or work.event_digests())
         self.effects.traces += ending.traces
         if ending.tally:
             self.effects.tally.add(ending.tally)

@@ -140,6 +140,7 @@ class Succeeded(NamedTuple):
     upserts: int = 0
     tally: Tally | None = None
     traces: tuple[TraceEvent, ...] = ()
+    event_digests: list[str] | None = None
 
 
 class Failed(NamedTuple):
@@ -155,9 +156,12 @@ class Failed(NamedTuple):
     positions: tuple[int, ...] = ()
     tally: Tally | None = None
     traces: tuple[TraceEvent, ...] = ()
+    event_digests: list[str] | None = None
 
 
 Ending = Succeeded | Failed
+"""It has its work's `event_digests` if the activation needed them, since they are slow to make."""
+
 Input = Arrival | Answered | Tick | Watermark | EndOfInput
 
 

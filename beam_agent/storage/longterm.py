@@ -258,7 +258,8 @@ def commit(commits: Sequence[Commit], connection: Connection) -> list[Verdict]:
     values: dict[tuple[str, str], Value | None] = dict(stored)
     moved: dict[str, Tip] = {}
     lasting: set[str] = set()
-    verdicts, rows = [], {}
+    rows: dict[str, dict[str, Any]] = {}
+    verdicts = []
     for each in commits:
         owner, chain = each.owner, each.chain
         verdicts.append(_judge(each, locked, values))

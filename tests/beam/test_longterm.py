@@ -72,6 +72,18 @@ class Order:
     items: set
 
 
+class Counted:
+    loads = 0
+
+    def __reduce__(self):
+        return _load_counted, ()
+
+
+def _load_counted():
+    Counted.loads += 1
+    return Counted()
+
+
 # The order of a set of strings changes with the process, as that of these sets does with theirs.
 EQUAL_EVENTS = {
     "set": (Order({1, 9}), Order({9, 1})),
@@ -471,6 +483,14 @@ class TestAnotherLaunch:
             job = self.launch(sqlite_url, event, "read", 1, agent=count_events)
             assert job.values("output") == [("k", 1), ("k", 1), ("k", 2)]
         assert stored(sqlite_url) == {"count": 2}
+
+    def test_unpickles_an_event_no_more_often_than_without_a_job_id(self, sqlite_url):
+        def loads(job_id):
+            before = Counted.loads
+            Key(count_events, AgentConfig(store=sqlite_url, job_id=job_id)).send(Counted())
+            return Counted.loads - before
+
+        assert loads("daily") == loads(None) > 0
 
     def test_tells_unequal_events_apart_and_takes_one_with_a_cycle(self, sqlite_url):
         cycle = {}

@@ -99,6 +99,9 @@ def rewind(fork: Fork, chain: str, own: Tip) -> Rewind:
             values |= written_by(entries[0], chain)
             redo += entries
     ahead = _copy_onto(own, stuck, to_come)
+    # A rerun knows equal events by their numbers, and other batches may have used the same ones.
+    if {each.counted for each in ahead if each.counted} & {each.counted for each in fork.redo}:
+        raise Conflict(_CONFLICT)
     return Rewind(tip_of(ahead[-1]) if ahead else own, fork.undo, restored, redo, covered, ahead)
 
 

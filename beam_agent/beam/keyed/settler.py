@@ -21,7 +21,7 @@ def settle_claims(claims: PCollection[Any], store: Store, build: Build) -> None:
     """Claims are in the global window, where the user's trigger and lateness don't reach them."""
     claims.element_type, claims._windowing = bytes, Windowing(GlobalWindows())
     # Fused with the step that emits them, this would get the claims of bundles that never commit.
-    committed = claims | "Commit" >> beam.Reshuffle()
+    committed = claims | beam.Reshuffle()
     _ = committed | "Settle" >> beam.ParDo(_SettleDoFn(store, build))
 
 

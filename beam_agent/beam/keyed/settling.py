@@ -24,6 +24,7 @@ FORMAT_VERSION = 1
 FORK = "fork"
 """The `work` of an entry that may stand only when it has been claimed."""
 
+_PATIENCE_IN_TIMEOUTS = 3
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.02, 1.0
 
 
@@ -52,8 +53,10 @@ def overtaken() -> StoreError:
 
 async def commit_in_turn(store: Store, change: Commit) -> bool:
     """Say whether it was applied. Another job's waiting branch goes first, if claimed soon."""
-    change = change._replace(patience_ms=round(store.timeout_s * 1000))
-    deadline, pause_s = monotonic() + 2 * store.timeout_s, _FIRST_PAUSE_S
+    patience_s = _PATIENCE_IN_TIMEOUTS * store.timeout_s
+    change = change._replace(patience_ms=round(patience_s * 1000))
+    # A branch that keeps growing keeps its turn, so waiting needs a limit of its own.
+    deadline, pause_s = monotonic() + 2 * patience_s, _FIRST_PAUSE_S
     while (verdict := await write_grouped(store, commit, change)) is Verdict.TOO_SOON:
         if monotonic() > deadline:
             message = "another job's long-term writes to a key keep waiting for its step `Settle`"

@@ -1,12 +1,13 @@
 """Only an attempt that the runner commits can take long-term writes back."""
 
+import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import apache_beam as beam
 import pytest
 from apache_beam.transforms import trigger
-from apache_beam.transforms.window import FixedWindows
+from apache_beam.transforms.window import FixedWindows, TimestampedValue
 
 from beam_agent.beam import AgentConfig, Complete, RunAgent, Suspend, ToolResult
 from beam_agent.beam.faults import JobFault
@@ -173,14 +174,6 @@ class TestABranchThatWaits:
         send(start(store, job_id="daily")[0], 3, 1, 3, 3)
         assert stored(store) == {"all": [3, 3, 1, 3]}
 
-    def test_has_its_claim_shuffled_without_the_users_trigger(self, sqlite_url):
-        late = trigger.AfterCount(1000)
-        mode = trigger.AccumulationMode.DISCARDING
-        windows = beam.WindowInto(FixedWindows(10), trigger=late, accumulation_mode=mode)
-        job, _ = start(sqlite_url, windows=windows)
-        [shuffle] = (step for step in job.steps if step.full_label == "RunAgent/Reshuffle")
-        assert shuffle.inputs[0].windowing.is_default()
-
 
 class TestAnotherJob:
     def test_waits_for_the_claim_and_then_tries_again(self, store):
@@ -293,6 +286,33 @@ class TestOnBeamsRunners:
         assert claims
         assert stored(store_url) == {"all": [out.output[-1][1]]}
 
+    def test_a_late_events_claim_waits_for_no_trigger_or_watermark(self, sink, sqlite_url, claims):
+        windows = beam.WindowInto(
+            FixedWindows(10),
+            trigger=trigger.AfterCount(1000),
+            accumulation_mode=trigger.AccumulationMode.DISCARDING,
+            allowed_lateness=100,
+        )
+        # A key's first write waits for a claim if an earlier bundle has passed without one.
+        events = stream().add_elements([("k", "pass")]).advance_watermark_to(50)
+        events = events.add_elements([TimestampedValue(("k", 1), 5)])
+        for _ in range(5):
+            events = events.advance_processing_time(1)
+        events = events.add_elements(
+            [TimestampedValue(("reader", 0), 60)]
+        ).advance_watermark_to_infinity()
+
+        async def agent(ctx):
+            if ctx.key == "k":
+                return await obey(ctx)
+            sink.add(await asyncio.to_thread(stored, sqlite_url))
+            return Complete()
+
+        built = pipeline("stream")
+        _ = built | events | windows | RunAgent(agent, AgentConfig(store=sqlite_url))
+        built.run().wait_until_finish()
+        assert (len(claims), sink.take()) == (1, [{"all": [1]}])
+
     def test_a_job_without_long_term_memory_has_no_such_step(self, sqlite_url):
         def labels(**settings):
             return {step.full_label for step in Job("flink", streaming(tally, **settings)).steps}
@@ -301,4 +321,4 @@ class TestOnBeamsRunners:
 
 
 def _at_time_zero(event):
-    return beam.window.TimestampedValue(event, 0)
+    return TimestampedValue(event, 0)

@@ -110,19 +110,21 @@ class TestAStaleWorker:
             return await tally(ctx)
 
         job, _ = start(sqlite_url, ask, on_timeout="drop")
-        before = send(job, "ask").snapshot()
+        before = send(job, 1, "ask").snapshot()
         with job.wait(1000).stale_worker(before):
             job.wait(-1000, idle=True)
-            assert send(job, ToolResult(job.values("intents")[0].intent_id)).values("output")
-        assert stored(sqlite_url) == {}
+            send(job, ToolResult(job.values("intents")[0].intent_id))
+            assert job.values("output")[-1] == ("k", ["ask"])
+        assert stored(sqlite_url) == {"all": [1]}
 
     def test_nor_on_top_of_what_another_job_has_built(self, store):
-        job, before = start(store, obey)
+        job, _ = start(store, obey)
+        before = send(job, 0).snapshot()
         send(job, "fail", 1)
         another_job_adds(store)
         with job.stale_worker(before):
             send(job, 2, 1, 3)
-        assert stored(store) == {"all": [1, 100]}
+        assert stored(store) == {"all": [0, 1, 100]}
 
     def test_that_writes_while_the_winner_reads_fails_the_winners_bundle(self, sqlite_url):
         async def read_twice(ctx):

@@ -48,7 +48,6 @@ class Branch:
         # What the store has said.
         self.by_id: dict[str, Entry | None] = {}
         self._fork: Fork | None = None
-        self._has_skipped = False
         self._known_tips: set[Tip] = set()
         self._rolled_back: dict[tuple[str, str], Entry] = {}
         self._seen: dict[str, Value | None] = {}
@@ -132,8 +131,6 @@ class Branch:
 
     def _forks(self, fork: Fork) -> bool:
         """Say whether this bundle departs from another attempt, which may be the committed one."""
-        if self._has_skipped:
-            return True
         if any(entry.work == FORK for entry in fork.redo):  # The branch is waiting already.
             return False
         if fork.stored == PASSED:
@@ -178,6 +175,6 @@ class Branch:
         self._rolled_back = {(entry.parent, entry.work): entry for entry in plan.undo}
         for copy in plan.ahead if fork.redo else ():
             self._add(copy)
-        self.tip, self._has_skipped = plan.tip, bool(plan.ahead)
+        self.tip = plan.tip
         self.by_id |= {entry.id: entry for entry in plan.ahead}
         self.ahead |= {entry.id: tuple(entry.events) for entry in plan.ahead if entry.events}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 import aiohttp
+import msgspec
 from aiohttp.abc import AbstractStreamWriter
 
 from ... import _json
@@ -26,16 +27,19 @@ class Encoded:
 
 
 def pieces_of(value: object) -> list[bytes]:
-    """Return a value's JSON, with the pieces of each `Encoded` in it as they are."""
+    """Return a value's JSON, with the pieces of each `Encoded` in it as they are.
+
+    This uses msgspec, since pydantic takes longer to give up on an `Encoded` than on all the rest.
+    """
     held: list[Encoded] = []
 
-    def hold(part: object) -> str:
-        if not isinstance(part, Encoded):
-            raise TypeError(f"a {type(part).__name__} has no JSON form")
+    def hold(part: object) -> object:
+        if not isinstance(part, Encoded):  # Such as a path among a schema's defaults.
+            return msgspec.Raw(_json.dumps(part))
         held.append(part)
         return _PLACEHOLDER
 
-    text = _json.dumps(value, hold)
+    text = msgspec.json.encode(value, enc_hook=hold)
     if not held:
         return [text]
     first, *others = text.split(_QUOTED_PLACEHOLDER)
@@ -69,16 +73,17 @@ class Payload(aiohttp.Payload):
 
     def __init__(self, pieces: Sequence[bytes]) -> None:
         super().__init__(None, content_type="application/json")
-        self.pieces, self._length = pieces, sum(map(len, pieces))
+        self._blocks = packed(pieces)
+        self._length = sum(map(len, self._blocks))
 
     @property
     def size(self) -> int:
         return self._length
 
     def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
-        return b"".join(self.pieces).decode(encoding, errors)
+        return b"".join(self._blocks).decode(encoding, errors)
 
     async def write(self, writer: AbstractStreamWriter) -> None:
-        for block in packed(self.pieces):
+        for block in self._blocks:
             for start in range(0, len(block), _WRITE_BYTES):
                 await writer.write(memoryview(block)[start : start + _WRITE_BYTES])

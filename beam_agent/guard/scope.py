@@ -112,7 +112,7 @@ class Scope:
         self.iterations, self.tool_calls = used.iterations, used.tool_calls
         self._repeats = None if limits.max_repeats is None else Counter(dict(used.repeats))
         self.trace: list[Step] = []
-        self.memos: dict[str, Any] = {}  # What its models have encoded, for their next turns.
+        self.memos: dict[object, Any] = {}  # What its models have encoded, for their next turns.
         self.started = monotonic_ns()
         self.callbacks = Callbacks(self.started)
         deadline = self.started + limits.max_execution_time_ms * MS - used.elapsed_ns

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Container, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from ...files import IMAGES, PDF, File
@@ -40,17 +40,32 @@ _FORMAT_SETTINGS = re.compile(r"response_format|json_schema|grammar|structured_o
 
 @dataclass(slots=True)
 class _Call:
-    id: str
-    name: str = ""
-    arguments: list[str] = field(default_factory=list)
-    extra: Any = None
+    """A tool call, or a stream's fragment of one."""
 
-    def is_followed_by(self, id: str, name: str, arguments: str) -> bool:
+    id: str
+    name: str
+    arguments: list[str]
+    extra: Any
+
+    @staticmethod
+    def of(given: Json) -> "_Call":
+        function = given.get("function") or {}
+        id, name = str(given.get("id") or ""), str(function.get("name") or "")
+        arguments = codec.as_text(function.get("arguments"))
+        return _Call(id, name, [arguments], given.get("extra_content") or None)
+
+    def is_followed_by(self, fragment: "_Call") -> bool:
         """Say whether a fragment with this call's index, or none, belongs to another call."""
-        if id and self.id and id != self.id:
-            return bool(name or not arguments)
-        restarts = name and arguments.startswith("{")
+        [arguments] = fragment.arguments
+        if fragment.id and self.id and fragment.id != self.id:
+            return bool(fragment.name or not arguments)
+        restarts = fragment.name and arguments.startswith("{")
         return bool(restarts and codec.parse_object("".join(self.arguments)) is not None)
+
+    def extend(self, fragment: "_Call") -> None:
+        self.id, self.name = self.id or fragment.id, self.name or fragment.name
+        self.arguments += fragment.arguments
+        self.extra = fragment.extra or self.extra
 
 
 class _ChatReader(Reader):
@@ -78,9 +93,9 @@ class _ChatReader(Reader):
             raise ModelError("invalid_response", "the reply has no choices")
         message, self._server = choice["message"], body.get("system_fingerprint")
         self._text.append(_text(message.get("content")))
-        calls = message.get("tool_calls") or ()
-        other = self._take(message, [{**call, "index": index} for index, call in enumerate(calls)])
-        self.progress.pieces.append(self._text[0] + other)
+        self._calls = list(map(_Call.of, _calls_in(message)))
+        called = "".join([call.name + call.arguments[0] for call in self._calls])
+        self.progress.pieces.append(self._text[0] + called + self._take_others(message))
         self.ended = True
 
     def event(self, event: Json) -> bool:
@@ -93,8 +108,10 @@ class _ChatReader(Reader):
             self._text.append(text)
             self.token(text)
         only_text = len(delta) == 1 and "content" in delta  # As nearly all are.
-        if not only_text and (other := self._take(delta, delta.get("tool_calls") or ())):
-            self.token(other, answer=False)
+        if not only_text:
+            called = "".join(map(self._take_fragment, _calls_in(delta)))
+            if other := called + self._take_others(delta):
+                self.token(other, answer=False)
         return True
 
     def reply(self) -> Reply:
@@ -138,12 +155,8 @@ class _ChatReader(Reader):
                 return choice  # type: ignore[no-any-return]
         return None
 
-    def _take(self, message: Json, fragments: Any) -> str:
-        """Take all but the text of a message or a delta. Return its calls and its reasoning."""
-        legacy = message.get("function_call")
-        if legacy and not fragments and any(legacy.values()):
-            fragments = [{"function": legacy}]
-        called = "".join(map(self._take_call, fragments))
+    def _take_others(self, message: Json) -> str:
+        """Take all but the text and the calls of a message or a delta. Return its reasoning."""
         for name in strict_servers.REASONING_FIELDS:
             if isinstance(message.get(name), str):
                 self._reasoning.setdefault(name, []).append(message[name])
@@ -158,27 +171,27 @@ class _ChatReader(Reader):
         if message.get("refusal"):
             self._refused = True
             self._text.append(message["refusal"])
-        return called + str(
-            next(filter(None, map(message.get, strict_servers.REASONING_FIELDS)), "")
-        )
+        return str(next(filter(None, map(message.get, strict_servers.REASONING_FIELDS)), ""))
 
-    def _take_call(self, fragment: Json) -> str:
-        function = fragment.get("function") or {}
-        id, name = str(fragment.get("id") or ""), str(function.get("name") or "")
-        arguments = codec.as_text(function.get("arguments"))
-        index = fragment.get("index")
+    def _take_fragment(self, given: Json) -> str:
+        """Add a streamed fragment to its call. Return what it has of the name and the arguments."""
+        fragment, index = _Call.of(given), given.get("index")
         call = self._by_index.get(index)
-        if index is None and id:
-            call = self._by_id.get(id, call)
-        if call is None or call.is_followed_by(id, name, arguments):
-            call = _Call(id)
-            self._calls.append(call)
-        self._by_index[index] = self._by_index[None] = call
-        call.id, call.name = call.id or id, call.name or name
-        self._by_id[call.id] = call
-        call.arguments.append(arguments)
-        call.extra = fragment.get("extra_content") or call.extra
-        return name + arguments
+        if index is None and fragment.id:
+            call = self._by_id.get(fragment.id, call)
+        if call is None or call.is_followed_by(fragment):
+            self._calls.append(call := fragment)
+        else:
+            call.extend(fragment)
+        self._by_index[index] = self._by_index[None] = self._by_id[call.id] = call
+        return fragment.name + fragment.arguments[0]
+
+
+def _calls_in(message: Json) -> Sequence[Json]:
+    if calls := message.get("tool_calls"):
+        return calls  # type: ignore[no-any-return]
+    legacy = message.get("function_call")
+    return [{"function": legacy}] if legacy and any(legacy.values()) else ()
 
 
 def _was_cut(prompt: Sequence[Message], reported: int | None) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -77,9 +77,9 @@ class KeyBound(Bound):
         super().__init__(*args)
         self._methods = _methods(self.endpoint, self.endpoint.url.raw_path)
 
-    async def post(self, body: Sequence[bytes], reader: Reader, silence_s: float) -> Reply:
+    def post(self, body: Sequence[bytes], reader: Reader, silence_s: float) -> Awaitable[Reply]:
         endpoint = self._methods[reader.streamed]
-        return await transport.post(endpoint, body, reader, silence_s, self.throttle)
+        return transport.post(endpoint, body, reader, silence_s, self.throttle)
 
 
 class CredentialsBound(Bound):

@@ -25,7 +25,7 @@ class Wire(NamedTuple):
     host: str
     origin: str
     streamed: bool
-    refused: set[str]
+    refused: Set[str]
 
 
 class Format(Protocol):
@@ -37,8 +37,8 @@ class Format(Protocol):
 class Turns(NamedTuple):
     """Encoded `messages`. `first` and `last` are the items at the two ends of the `pieces`.
 
-    A message is frozen, but a hook can change a dict inside it. So `mutable` has those dicts, and
-    `copies` has what they held.
+    A message is frozen, but a hook can change a dict inside it. So `mutable` has those dicts, if
+    they are watched, and `copies` has what they held.
     """
 
     messages: list[Message]
@@ -62,12 +62,12 @@ class Turns(NamedTuple):
             and self.mutable == self.copies
         )
 
-    def extended(self, messages: list[Message], items: list[Json]) -> "Turns":
+    def extended(self, messages: list[Message], items: list[Json], watched: bool) -> "Turns":
         mutable, system, pieces = [], self.system, self.pieces
         for message in messages:
             if message.role == "system":
                 system = [*system, message.content]
-            elif message.tool_calls or message.provider_data is not None:
+            elif watched and (message.tool_calls or message.provider_data is not None):
                 mutable += _mutable_parts(message)
         if items:
             earlier = packed(pieces) if len(pieces) > _MOST_PIECES else pieces
@@ -102,6 +102,7 @@ _tool_lists: dict[object, _Tools] = {}
 class Memo:
     """It is for one `format` and one set of `refused` fields, since those decide the wire form.
 
+    Its messages are `watched` for changes inside them if a user's code gets to see each request.
     Each field is replaced whole and never changed, so calls from several threads can share it.
     """
 
@@ -110,8 +111,8 @@ class Memo:
     _tools: _Tools | None = None
     _text: tuple[str, Encoded] | None = None
 
-    def __init__(self, format: Format, refused: set[str]) -> None:
-        self.format, self.refused = format, refused
+    def __init__(self, format: Format, refused: Set[str], watched: bool = True) -> None:
+        self.format, self.refused, self._watched = format, refused, watched
 
     def turns(self, messages: Sequence[Message], wire: Wire) -> tuple[str, Turns]:
         """Return the system text and the rest. Raise if the format can't take a new file."""
@@ -156,8 +157,8 @@ class Memo:
                 items += encode(new[start:index], wire)
                 start = index
             open_calls = self.format.open_calls(open_calls, message, wire.origin)
-        earlier = turns.extended(new[:start], items) if start else turns
-        whole = earlier.extended(new[start:], encode(new[start:], wire))
+        earlier = turns.extended(new[:start], items, self._watched) if start else turns
+        whole = earlier.extended(new[start:], encode(new[start:], wire), self._watched)
         self._known = (earlier,) if open_calls else (whole, earlier)
         return whole
 

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -30,6 +30,7 @@ _RESERVED = ("model", "messages", "input", "stream", "system", "instructions")
 _CAP_TOO_LARGE = re.compile(r"too (large|high|big)|at most|less than|exceed|maximum|range")
 _LARGEST_CAP = re.compile(r"(?:at most|less than or equal to|\[\d+,|between \d+ and) `?(\d+)")
 _EVERY_MODEL_CAN_WRITE = 1000
+_NONE_REFUSED: frozenset[str] = frozenset()
 
 
 @dataclass(eq=False)
@@ -134,12 +135,10 @@ class HttpModel(ABC):
             tab = Tab()
         progress = tab.open(bound.prices)
         if (meter := tab.meter) is None:
-            return await bound.chat(request, progress, tab.memos)
+            return await bound.chat(request, progress, tab)
         try:
             cap = await meter.admit(progress, self, request, self.carried_tokens(request))
-            if cap != request.max_output_tokens:
-                request = replace(request, max_output_tokens=cap)
-            return await bound.chat(request, progress, tab.memos)
+            return await bound.chat(_with_cap(request, cap), progress, tab)
         finally:
             meter.ended(progress)
 
@@ -244,45 +243,46 @@ class Bound:
         self._settings = {k: v for k, v in model.settings.items() if k not in model.cap_settings}
         self._host = url.host or ""
         self._origin = f"{url.host}:{url.port}{url.path} {model.name}"
-        self._refused: set[str] = set()
+        self._refused = _NONE_REFUSED
+        self._is_subclassed = not type(model).__module__.startswith("beam_agent.")
 
     async def ready(self) -> None:
         """Do what is slow the first time, before any call is timed."""
         await self.endpoint.authorities.load()
 
-    async def chat(self, request: Request, progress: Progress, memos: dict[str, Memo]) -> Reply:
+    def chat(self, request: Request, progress: Progress, tab: Tab) -> Awaitable[Reply]:
         """Send the lower of the model's own output cap and the request's."""
         own, asked = self.model.max_output_tokens, request.max_output_tokens
-        if asked == own:
-            return await self._send(request, progress, memos)
         if asked is None or asked >= (own or self._needless_cap):
-            return await self._send(replace(request, max_output_tokens=own), progress, memos)
+            return self._send(_with_cap(request, own), progress, tab)
+        if own:
+            return self._send(request, progress, tab)
+        return self._try_cap(asked, request, progress, tab)
+
+    def post(self, body: Sequence[bytes], reader: Reader, silence_s: float) -> Awaitable[Reply]:
+        return transport.post(self.endpoint, body, reader, silence_s, self.throttle)
+
+    async def _try_cap(self, cap: int, request: Request, progress: Progress, tab: Tab) -> Reply:
+        """A model that can't write as much as the cap stays within the limit with none at all."""
         try:
-            return await self._send(request, progress, memos)
+            return await self._send(request, progress, tab)
         except ModelError as error:
-            if own or not finds_too_large(error, asked):
+            if not finds_too_large(error, cap):
                 raise
             objection = error
-        # The model can't write that much, so it stays within the limit with no cap at all.
-        reply = await self._send(replace(request, max_output_tokens=None), progress, memos)
+        reply = await self._send(_with_cap(request, None), progress, tab)
         if objection.kind == "invalid_request":  # An overflow says nothing of shorter prompts.
-            self._needless_cap = largest_cap(objection) or asked
+            self._needless_cap = largest_cap(objection) or cap
         return reply
 
-    async def post(self, body: Sequence[bytes], reader: Reader, silence_s: float) -> Reply:
-        return await transport.post(self.endpoint, body, reader, silence_s, self.throttle)
-
-    async def _send(self, request: Request, progress: Progress, memos: dict[str, Memo]) -> Reply:
-        model = self.model
+    async def _send(self, request: Request, progress: Progress, tab: Tab) -> Reply:
+        model, refused = self.model, _NONE_REFUSED
         streamed = request.on_delta is not None if model.stream is None else bool(model.stream)
         silence_s = model.idle_timeout_s if streamed else model.reply_timeout_s
-        refused: set[str] = set()
         while True:
-            wire = Wire(self._host, self._origin, streamed, self._refused | refused)
-            memo = memos.get(wire.origin)
-            if memo is None or memo.format is not model or memo.refused != wire.refused:
-                memo = memos[wire.origin] = Memo(model, wire.refused)
-            body = model.body(request, wire, memo, self._settings)
+            known = self._refused | refused if refused else self._refused
+            wire = Wire(self._host, self._origin, streamed, known)
+            body = model.body(request, wire, self._memo_in(tab, known), self._settings)
             progress.cap = model.cap_in(body)
             reader = model.reader(wire.origin, streamed, request, progress)
             try:
@@ -292,10 +292,22 @@ class Bound:
                 name = objection and model.refused_field(error.message.lower(), body)
                 if not name or name in refused or _objects_to_size(error):
                     raise
-                refused.add(name)
+                refused |= {name}
             else:
-                self._refused |= refused  # Only now is it known that they were the trouble.
+                if refused:  # Only now is it known that they were the trouble.
+                    self._refused |= refused
                 return reply
+
+    def _memo_in(self, tab: Tab, refused: Set[str]) -> Memo:
+        watched = self._is_subclassed or tab.addressee is not self.model
+        memo: Memo | None = tab.memos.get(key := (self._origin, watched))
+        if memo is None or memo.format is not self.model or memo.refused != refused:
+            memo = tab.memos[key] = Memo(self.model, refused, watched)
+        return memo
+
+
+def _with_cap(request: Request, cap: int | None) -> Request:
+    return request if cap == request.max_output_tokens else replace(request, max_output_tokens=cap)
 
 
 def finds_too_large(error: ModelError, cap: int) -> bool:

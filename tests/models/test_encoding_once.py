@@ -8,6 +8,7 @@ import random
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -168,6 +169,53 @@ async def test_a_run_encodes_each_message_once(server, format, wrap, monkeypatch
     model, policies = wrap(kind("m", base_url=server.url)), [Retry(initial_delay_s=0)]
     run = await Agent(model, tools=[read], policies=policies).run(["go", FILES[0]])
     assert run.answer == "done" and len(seen) == 13
+
+
+def edit_in_place(request):
+    """Change what earlier requests have already sent."""
+    mark = f"edit {len(request.messages)}"
+    request.messages[1].tool_calls[0].arguments["note"] = f"{mark} of a call"
+    request.tools[0].parameters["description"] = f"{mark} of a tool"
+    return request
+
+
+async def editing_hook(request, proceed):
+    return await proceed(edit_in_place(request))
+
+
+class EditingWrapper(Wrapper):
+    async def chat(self, request):
+        return await self.model.chat(edit_in_place(request))
+
+
+@pytest.mark.parametrize("editor", ["hook", "wrapper", "subclass"])
+async def test_a_change_in_place_to_an_earlier_message_or_a_tool_is_sent(server, format, editor):
+    class Editing(CLASSES[format]):
+        async def chat(self, request):
+            return await super().chat(edit_in_place(request))
+
+    model = (Editing if editor == "subclass" else CLASSES[format])("m", base_url=server.url)
+    agent = Agent(
+        EditingWrapper(model) if editor == "wrapper" else model,
+        tools=[read],
+        model_hooks=[editing_hook] if editor == "hook" else [],
+    )
+    asked = Message("assistant", "", [ToolCall("first", "read", {})])
+    server.default = reads(3)
+    history = [Message("user", "Hi."), asked, Message("tool", "Nothing.", (), "first")]
+    assert (await agent.run("go", history=history)).answer == "done"
+    last = json.dumps(server.requests[-1].body)
+    assert "edit 10 of a call" in last and "edit 10 of a tool" in last
+
+
+async def test_a_schema_may_have_values_that_only_pydantic_can_encode(server, format):
+    class Name(str):
+        pass
+
+    properties = {"path": {"default": Path("/tmp"), "enum": [Name("a name")]}}
+    request = Request([Message("user", "go")], [ToolSpec("read", "", {"properties": properties})])
+    await CLASSES[format]("m", base_url=server.url).chat(request)
+    assert '{"default": "/tmp", "enum": ["a name"]}' in json.dumps(server.requests[0].body)
 
 
 async def test_runs_send_what_single_requests_would_under_hooks_compression_and_fallbacks(server):

@@ -102,7 +102,7 @@ _tool_lists: dict[object, _Tools] = {}
 class Memo:
     """It is for one `format` and one set of `refused` fields, since those decide the wire form.
 
-    Its messages are `watched` for changes inside them if a user's code gets to see each request.
+    Messages and tools are `watched` for changes inside them if a user's code sees each request.
     Each field is replaced whole and never changed, so calls from several threads can share it.
     """
 
@@ -133,6 +133,8 @@ class Memo:
     def tools(self, tools: Sequence[ToolSpec], encode: Callable[[ToolSpec], Json]) -> Encoded:
         """Return the items of a list of tools, of which there must be one at least."""
         specs = tuple(tools)
+        if self._tools and self._tools.specs is specs and not self._watched:
+            return self._tools.encoded
         known = self._tools or _tool_lists.get((encode, *map(id, specs)))
         if known is None or known.specs != specs or known.schemas != known.copies:
             schemas = [spec.parameters for spec in specs]

@@ -20,7 +20,7 @@ from .waits import Waits
 
 
 class Ledger:
-    """`limits` are its own and those above it, and `budgets` are shared with other runs.
+    """`limits` are its `own` and those above it, and `budgets` are shared with other runs.
     Both are `allowances`, in the order in which a call takes its holds.
 
     `deadline` is on the `monotonic_ns` clock. `spent` is what earlier parts of the run had used.
@@ -58,9 +58,9 @@ class Ledger:
         self._deadline: float = min(deadline, parent.deadline) if parent else deadline
         self.limits: tuple[Allowance, ...] = parent.limits if parent else ()
         self.budgets: tuple[Allowance, ...] = parent.budgets if parent else ()
-        self._own: tuple[MemoryAccount, Amount] | None = None
+        self.own: tuple[MemoryAccount, Amount] | None = None
         if max_tokens is not None or max_cost_usd is not None:
-            account, limit = self._own = MemoryAccount(spent), limit_of(max_tokens, max_cost_usd)
+            account, limit = self.own = MemoryAccount(spent), limit_of(max_tokens, max_cost_usd)
             self.limits = (Allowance(lambda: account, limit), *self.limits)
         if budgets:
             self.budgets = stacked(self.budgets, budgets)
@@ -98,6 +98,9 @@ class Ledger:
             ledger._had_runs = True
             (ledger._runs_inside.add if running else ledger._runs_inside.discard)(self)
 
+    def has_runs_inside(self) -> bool:
+        return bool(self._runs_inside)
+
     def saw_nothing(self) -> bool:
         """Say whether the work made no call and began no run, as far as we could see."""
         return not (self._usages or self._had_runs)
@@ -117,7 +120,7 @@ class Ledger:
 
     def breach(self) -> Breach | None:
         """Return the first limit on spending, from here upwards, that has been reached."""
-        if self._own and (breach := reached(self._own[0].spent, self._own[1])):
+        if self.own and (breach := reached(self.own[0].spent, self.own[1])):
             return breach
         return self.parent.breach() if self.parent else None
 

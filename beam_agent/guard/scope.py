@@ -88,11 +88,13 @@ class Scope:
     `iterations` and `tool_calls` count against the limits, so they include what was `used` before.
     Work that stays in its caller's task, and so can't use `guard`, needs a scope that is `inline`.
     `stopped` is a failure that was raised in a user's code, which may have caught it.
+    A resumed run counts `given_up` as spent, if that is more than it had spent.
     """
 
     _unmetered = _timed_out = False
     _most_repeats = 0
     stopped: Failure | None = None
+    given_up = ZERO
     _rejected_by: str | None = None
     _open_waits: tuple[WaitStep, ...] = ()
 
@@ -180,7 +182,7 @@ class Scope:
 
     def used_so_far(self) -> Used:
         elapsed_ns = monotonic_ns() - self._origin()
-        spent = self.used.spent.plus(Amount.charged_for(self.ledger.usage()))
+        spent = self.used.spent.plus(Amount.charged_for(self.ledger.usage())).greater(self.given_up)
         repeats = tuple((self._repeats or {}).items())
         return Used(self.iterations, self.tool_calls, elapsed_ns, spent, repeats)
 

@@ -47,19 +47,23 @@ class Buffer:
 
     def __init__(self) -> None:
         self.items: deque[StreamItem] = deque()
-        self.arrived = asyncio.Event()
+        self.waiter: asyncio.Future[None] | None = None
         self._pieces: list[str] = []
+
+    def wake(self) -> None:
+        if self.waiter is not None and not self.waiter.done():
+            self.waiter.set_result(None)
 
     def on_delta(self, text: str) -> None:
         self._pieces.append(text)
         self.items.append(TextDelta(text))
         if self.partials and (partial := self.partials.add(text)):
             self.items.append(partial)
-        self.arrived.set()
+        self.wake()
 
     def on_tool_start(self, call: ToolCall) -> None:
         self.items.append(ToolStarted(call))
-        self.arrived.set()
+        self.wake()
 
     def on_step(self, step: Step) -> None:
         if isinstance(step, ModelStep):
@@ -73,7 +77,7 @@ class Buffer:
             if self.partials and (partial := self.partials.finish(kept, is_reset=not sent)):
                 self.items.append(partial)
         self.items.append(step)
-        self.arrived.set()
+        self.wake()
 
 
 async def stream(
@@ -82,14 +86,14 @@ async def stream(
     """Yield what `start(listener)` tells its listener, and then its `Run`."""
     buffer = Buffer()
     task = spawn(start(buffer))
-    task.add_done_callback(lambda _: buffer.arrived.set())
+    task.add_done_callback(lambda _: buffer.wake())
     try:
         while buffer.items or not task.done():
             if buffer.items:
                 yield buffer.items.popleft()
             else:
-                buffer.arrived.clear()
-                await buffer.arrived.wait()
+                buffer.waiter = task.get_loop().create_future()
+                await buffer.waiter
         yield task.result()
     finally:
         if task.cancel():

@@ -1,7 +1,8 @@
 """The time that a run spends in its caller's own functions, which is no overhead of ours."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from itertools import pairwise
 from time import monotonic_ns
 
@@ -17,11 +18,11 @@ class Callbacks:
         self._changes: list[tuple[int, int]] = []
 
     def inside(self) -> AbstractContextManager[None]:
-        return self._changed_by(1)
+        return _Change(self._changes, 1)
 
     def proceeding(self) -> AbstractContextManager[None]:
         """Leave a hook for the block, which is the work that it stands in front of."""
-        return self._changed_by(-1)
+        return _Change(self._changes, -1)
 
     def stretches(self) -> Iterator[tuple[int, int]]:
         """Yield each time so far with a callback under way, on the `monotonic_ns` clock."""
@@ -41,10 +42,16 @@ class Callbacks:
         own = [((start - zero) / MS, (end - zero) / MS) for start, end in self.stretches()]
         return covered(sorted(steps + own)) - covered(steps)
 
-    @contextmanager
-    def _changed_by(self, change: int) -> Iterator[None]:
-        self._changes.append((monotonic_ns(), change))
-        try:
-            yield
-        finally:
-            self._changes.append((monotonic_ns(), -change))
+
+@dataclass(slots=True)
+class _Change:
+    """Changes the number of callbacks under way for the length of a block."""
+
+    changes: list[tuple[int, int]]
+    by: int
+
+    def __enter__(self) -> None:
+        self.changes.append((monotonic_ns(), self.by))
+
+    def __exit__(self, *error: object) -> None:
+        self.changes.append((monotonic_ns(), -self.by))

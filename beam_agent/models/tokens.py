@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from operator import is_
 
 from .. import _json
 from ..files import File
@@ -26,6 +27,11 @@ def message_tokens(message: Message) -> int:
 
 def _tool_tokens(tools: Sequence[ToolSpec]) -> int:
     return text_tokens(_json.dumps(tools).decode()) if tools else 0
+
+
+def _without_common_start(old: list[Message], new: list[Message]) -> tuple[list[Message], ...]:
+    same = [*map(is_, old, new), False].index(False)
+    return old[same:], new[same:]
 
 
 class Estimator:
@@ -85,9 +91,12 @@ class Estimator:
         if after.tools is not before.tools:
             tokens = _tool_tokens(after.tools) - _tool_tokens(before.tools)
         if after.messages is not before.messages:
-            counts = Counter(map(id, after.messages))
-            counts.subtract(map(id, before.messages))
-            messages = {id(each): each for each in (*before.messages, *after.messages)}
+            # A wrapper mostly changes a long transcript in one place, so pass over both its ends.
+            old, new = _without_common_start(list(before.messages), list(after.messages))
+            old, new = _without_common_start(old[::-1], new[::-1])
+            counts = Counter(map(id, new))
+            counts.subtract(map(id, old))
+            messages = {id(each): each for each in (*old, *new)}
             tokens += sum(n * self.weigh(messages[key]) for key, n in counts.items() if n)
         return tokens
 

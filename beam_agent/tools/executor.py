@@ -142,7 +142,8 @@ class Executor:
                 waiting = caught
                 raise
 
-        context = self._context(self._tools[asked.name], asked)
+        wanted = any(hook.wants_context for hook in self._hooks)  # Its key takes time to make.
+        context = self._context(self._tools[asked.name], asked) if wanted else None
         hooked = chain(self._hooks, proceed, context, _review, self._scope.callbacks)
         try:
             return self._render(await hooked(asked))

@@ -149,7 +149,8 @@ class ConstrainedModel(HttpModel):
             else:
                 for subject in learnt:  # Only now is it known that they were the trouble.
                     _remember(server, subject, _REMEMBERED_S)
-                while guess:  # It takes all that was sent, so an earlier 500 was an outage.
+                # It takes all that was sent, so an earlier 500 was an outage.
+                while guess and _refused_until:
                     _refused_until.pop((server, (_SUSPECTED, guess[0])), None)
                     guess = self._guess(guess[1])
                 if guessed:
@@ -196,6 +197,8 @@ class ConstrainedModel(HttpModel):
             or _was_refused(server, self._choice_subject(request))
         ):
             choice = None
+        if output is request.output and choice is request.tool_choice:
+            return request
         return replace(request, output=output, tool_choice=choice)
 
     def _obstacle(self, request: Request, output: OutputSchema) -> str | None:

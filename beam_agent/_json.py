@@ -23,6 +23,11 @@ def loads(text: str | bytes | bytearray) -> Any:
     return _core().from_json(text)
 
 
+def plain(value: object) -> Any:
+    """Return a copy that has only JSON's own types."""
+    return loads(dumps(value))
+
+
 def loads_or(text: str | bytes, default: Any) -> Any:
     """Return the text's value, or `default` if it isn't JSON."""
     try:

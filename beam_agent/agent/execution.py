@@ -9,6 +9,7 @@ from ..guard.scope import NOTHING_USED, Listener, Scope, Used
 from .calls import close_calls
 from .loop import loop
 from .partials import Partials
+from .resume import suspension_of
 from .run import Run, RunError
 from .start import start_early
 from .state import RunState
@@ -34,13 +35,16 @@ class Execution:
             raise RuntimeError("an Execution runs only once")
         if state.answers:
             spent = Amount(prior.tokens, prior.cost)
-            used = Used(prior.iterations, prior.tool_calls, prior.elapsed_ns, spent, prior.repeats)
+            counts = prior.iterations, prior.tool_calls, prior.elapsed_ns
+            used = Used(*counts, spent, prior.repeats, state.suspension)
         if state.agent._output and isinstance(listener, Buffer):
             listener.partials = Partials(state.agent._output)
         scope = Scope(state.agent.name, state.limits, state.budgets, state.labels, used, listener)
         self.scope = state.scope = scope
         failure = await scope.guard(partial(_work, state))
         run = state.to_run() if failure is None else self.snapshot(failure)
+        if run.pending and scope.ledger.account:
+            scope.ledger.account.suspend(suspension_of(run))
         scope.close(run.execution_status, run.error_type, run.verification_status)
         return run
 

@@ -6,7 +6,6 @@ from .. import _json
 from ..events import ErrorType
 from ..guard.direct import guard_direct_calls
 from ..guard.failures import Failure
-from ..guard.parting import part_from_children
 from ..guard.turn import Refusal, Turn
 from ..messages import Message
 from .calls import check_calls, close_calls, executor_for, run_calls
@@ -30,7 +29,6 @@ async def loop(state: RunState) -> None:
         if state.calls:
             await run_calls(state, executor)
             if state.pending:
-                await part_from_children(state.scope)
                 return
         state.scope.check_limits("before_step")
         await fit_context(state)

@@ -46,12 +46,6 @@ class Claim:
             self.verdict, self.settled = None, True
         return not self.settled
 
-    async def news(self, most_s: float, of_blocking: bool = False) -> None:
-        """Wait for it to be answered or blocked, which another thread may be doing now."""
-        self.waiter = asyncio.get_running_loop().create_future()
-        if self.verdict is None and not (of_blocking and self.blocked):
-            await asyncio.wait([self.waiter], timeout=most_s)
-
     def block(self, first: bool) -> None:
         self.first, self.blocked = first, True
         if self.waiter is not None:

@@ -39,7 +39,6 @@ _sending: ContextVar[Holds | None] = ContextVar("beam_agent.attempt", default=No
 class Attempt:
     """After `send` or `replay`, its `step` is in the trace.
 
-    It is `_hooked` if hooks have seen its request.
     `_usage` is what the model has said of it. That is unknown until it does, and None if its
     error says that nothing was billed. It has `_holds` if limits on spending apply.
     """
@@ -49,7 +48,6 @@ class Attempt:
     _request: Request
     metadata: Fields
     _estimator: Estimator
-    _hooked: bool = False
     step: ModelStep = field(init=False)
     _span: Span = field(init=False)
     _message: Message | None = None
@@ -94,8 +92,7 @@ class Attempt:
         )
         self._open()
         outer_tab = current_tab.get()
-        addressee = None if self._hooked else route.model
-        self._tab = Tab(self._scope.span, self._scope.memos, addressee, meter=holds)
+        self._tab = Tab(self._scope.span, self._scope.memos, meter=holds)
         current_tab.set(self._tab)
         if holds:
             outer_holds = _sending.get()

@@ -1,7 +1,7 @@
 """What a run or a stage may spend, and has spent. Nested work answers to every ledger above it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from threading import RLock
 from typing import Any
@@ -10,20 +10,21 @@ from ..events import Labels
 from ..labels import MAX_LABELS, check_labels
 from ..telemetry import unique_id
 from ..usage import UNKNOWN, Usage, total
-from .accounts import MemoryAccount
 from .allowances import Allowance, stacked
 from .amounts import UNLIMITED, ZERO, Amount, limit_of, reached
 from .budget import Budget
 from .failures import Failure
 from .limits import Breach
+from .run_account import RunAccount
 from .waits import Waits
 
 
 class Ledger:
-    """`limits` are its `own` and those above it, and `budgets` are shared with other runs.
-    Both are `allowances`, in the order in which a call takes its holds.
+    """`limits` are its own and those above it, and `budgets` are shared with other runs.
+    Both are `allowances`, in the order in which a call takes its holds. It has an `account` if it
+    has limits of its own.
 
-    `deadline` is on the `monotonic_ns` clock. `spent` is what earlier parts of the run had used.
+    `deadline` is on the `monotonic_ns` clock. A resumed run had `spent` some at its `suspension`.
     A ledger that is `part` of its parent, as a stage is of a pipeline, has no id of its own.
     Its checked `labels` go on top of its parent's.
 
@@ -31,6 +32,7 @@ class Ledger:
     If it has `given_out`, each total is a new object, and is kept there so that it can be known.
     """
 
+    account: RunAccount | None = None
     waits: Waits | None = None
     refusal: Failure | None = None
     given_out: list[Usage] | None = None
@@ -47,6 +49,7 @@ class Ledger:
         labels: Labels | None = None,
         spent: Amount = ZERO,
         part: bool = False,
+        suspension: Hashable = None,
     ) -> None:
         self.parent = parent
         self.lock = RLock()
@@ -58,10 +61,12 @@ class Ledger:
         self._deadline: float = min(deadline, parent.deadline) if parent else deadline
         self.limits: tuple[Allowance, ...] = parent.limits if parent else ()
         self.budgets: tuple[Allowance, ...] = parent.budgets if parent else ()
-        self.own: tuple[MemoryAccount, Amount] | None = None
         if max_tokens is not None or max_cost_usd is not None:
-            account, limit = self.own = MemoryAccount(spent), limit_of(max_tokens, max_cost_usd)
-            self.limits = (Allowance(lambda: account, limit), *self.limits)
+            account = self.account = RunAccount.of(suspension, spent)
+            self.limits = (
+                Allowance(lambda: account, limit_of(max_tokens, max_cost_usd)),
+                *self.limits,
+            )
         if budgets:
             self.budgets = stacked(self.budgets, budgets)
         self.allowances = self.limits + self.budgets
@@ -98,9 +103,6 @@ class Ledger:
             ledger._had_runs = True
             (ledger._runs_inside.add if running else ledger._runs_inside.discard)(self)
 
-    def has_runs_inside(self) -> bool:
-        return bool(self._runs_inside)
-
     def saw_nothing(self) -> bool:
         """Say whether the work made no call and began no run, as far as we could see."""
         return not (self._usages or self._had_runs)
@@ -120,7 +122,7 @@ class Ledger:
 
     def breach(self) -> Breach | None:
         """Return the first limit on spending, from here upwards, that has been reached."""
-        if self.own and (breach := reached(self.own[0].spent, self.own[1])):
+        if self.account and (breach := reached(self.account.spent, self.limits[0].limit)):
             return breach
         return self.parent.breach() if self.parent else None
 

@@ -141,9 +141,7 @@ class Reservation:
                 stalled = stalled_loops.get()
                 if stalled and claim.blocked and self._accounts[place].waits_on(stalled):
                     raise Failure(ErrorType.RUNNER_CRASHED, _DEADLOCK)
-                await claim.news(
-                    min(scope.time_left_s(), _DEADLOCK_LOOK_S if stalled else math.inf)
-                )
+                await self._news_of(claim, _DEADLOCK_LOOK_S if stalled else math.inf)
         scope.span.check_live()
         scope.check_time("before_step")
 
@@ -155,15 +153,23 @@ class Reservation:
         before it gives way, and longer each time.
         """
         while claim.verdict is None and not claim.blocked and self._scope.time_left_s() > 0:
-            await claim.news(self._scope.time_left_s(), of_blocking=True)
+            await self._news_of(claim, blocking=True)
         if claim.first and len(self._claims) == place + 1:
             until = monotonic() + min(self._hold_on_s, self._scope.time_left_s())
             while claim.verdict is None and (seconds := until - monotonic()) > 0:
-                await claim.news(seconds)
+                await self._news_of(claim, seconds)
         if claim.verdict is None:
             self.release(but=self._accounts[place])
             longer = max(2 * self._hold_on_s, _SHORTEST_HOLD_ON_S)
             self._hold_on_s = min(longer, _LONGEST_HOLD_ON_S)
+
+    async def _news_of(
+        self, claim: Claim, most_s: float = math.inf, blocking: bool = False
+    ) -> None:
+        """Wait for the claim to be answered or blocked, which another thread may be doing now."""
+        claim.waiter = asyncio.get_running_loop().create_future()
+        if claim.verdict is None and not (blocking and claim.blocked):
+            await asyncio.wait([claim.waiter], timeout=min(most_s, self._scope.time_left_s()))
 
     async def _refuse(self, place: int, breach: Breach, quote: Quote) -> Failure:
         """Return the run's failure, after the budget's `low` warning if that is still due."""

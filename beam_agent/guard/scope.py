@@ -1,7 +1,7 @@
 """One run's guard: its span, its clock, its limits and books, and the steps that it has taken."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -30,13 +30,14 @@ from .waits import Waits
 
 
 class Used(NamedTuple):
-    """What the earlier parts of a resumed run took from its limits."""
+    """What the earlier parts of a resumed run took from its limits, and its last suspension."""
 
     iterations: int = 0
     tool_calls: int = 0
     elapsed_ns: int = 0
     spent: Amount = ZERO
     repeats: tuple[tuple[str, int], ...] = ()
+    suspension: Hashable = None
 
 
 class Listener(Protocol):
@@ -88,13 +89,11 @@ class Scope:
     `iterations` and `tool_calls` count against the limits, so they include what was `used` before.
     Work that stays in its caller's task, and so can't use `guard`, needs a scope that is `inline`.
     `stopped` is a failure that was raised in a user's code, which may have caught it.
-    A resumed run counts `given_up` as spent, if that is more than it had spent.
     """
 
     _unmetered = _timed_out = False
     _most_repeats = 0
     stopped: Failure | None = None
-    given_up = ZERO
     _rejected_by: str | None = None
     _open_waits: tuple[WaitStep, ...] = ()
 
@@ -114,7 +113,7 @@ class Scope:
         self.iterations, self.tool_calls = used.iterations, used.tool_calls
         self._repeats = None if limits.max_repeats is None else Counter(dict(used.repeats))
         self.trace: list[Step] = []
-        self.memos: dict[object, Any] = {}  # What its models have encoded, for their next turns.
+        self.memos: dict[str, Any] = {}  # What its models have encoded, for their next turns.
         self.started = monotonic_ns()
         self.callbacks = Callbacks(self.started)
         deadline = self.started + limits.max_execution_time_ms * MS - used.elapsed_ns
@@ -128,6 +127,7 @@ class Scope:
             budgets,
             labels,
             used.spent,
+            suspension=used.suspension,
         )
         self.inline = inline
         open_span = Span if inline else Span.isolated
@@ -182,7 +182,9 @@ class Scope:
 
     def used_so_far(self) -> Used:
         elapsed_ns = monotonic_ns() - self._origin()
-        spent = self.used.spent.plus(Amount.charged_for(self.ledger.usage())).greater(self.given_up)
+        spent = self.used.spent.plus(Amount.charged_for(self.ledger.usage()))
+        if self.ledger.account:  # It also has what was spent while the run was suspended.
+            spent = spent.greater(self.ledger.account.spent)
         repeats = tuple((self._repeats or {}).items())
         return Used(self.iterations, self.tool_calls, elapsed_ns, spent, repeats)
 

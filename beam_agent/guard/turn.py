@@ -274,7 +274,7 @@ class Turn:
             provider_tool_format(route.model) != provider_tool_format(self._routes[0].model)
         ):
             request = replace(request, provider_tools=())
-        return Attempt(self._scope, route, request, metadata, self._estimator, bool(self._hooks))
+        return Attempt(self._scope, route, request, metadata, self._estimator)
 
     async def _ask_routes(self, request: Request) -> Message:
         """Make attempts until one succeeds. A hook may have several of these under way.

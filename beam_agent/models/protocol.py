@@ -34,7 +34,7 @@ class ProviderTool:
     def __post_init__(self) -> None:
         if not (isinstance(self.spec, Mapping) and self.spec):
             raise TypeError('a ProviderTool takes a dict, such as {"type": "web_search"}')
-        object.__setattr__(self, "spec", _json.loads(_json.dumps(dict(self.spec))))
+        object.__setattr__(self, "spec", _json.plain(dict(self.spec)))
 
     @property
     def literal_secret(self) -> str | None:

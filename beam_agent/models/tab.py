@@ -58,15 +58,13 @@ class Meter(Protocol):
 class Tab:
     """`owner` tells the attempt's own work from that of a run which its model has started.
 
-    `memos` are the run's, in which its models keep what they have encoded. The `addressee` is the
-    model that gets the runner's own request, unless a hook may have changed that.
+    `memos` are the run's, in which its models keep what they have encoded.
     There is a `meter` if limits on spending apply. `inner_totals` has, for each run that the model
     has started, the totals that it has given out. Those are charged through that run.
     """
 
     owner: object = None
-    memos: dict[object, Any] = field(default_factory=dict)
-    addressee: Model | None = None
+    memos: dict[str, Any] = field(default_factory=dict)
     requests: tuple[Progress, ...] = ()
     closed: bool = False
     meter: Meter | None = None
@@ -79,7 +77,7 @@ class Tab:
     def close(self) -> None:
         """The attempt is being billed, so a request that hasn't been sent never may be."""
         self.closed, self.memos = True, {}  # A pooled connection's context may outlive the run.
-        self.addressee, self.meter, self.inner_totals = None, None, ()
+        self.meter, self.inner_totals = None, ()
         for request in self.requests:
             request.billed = True
 

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import gc
 import json
+import math
 import random
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -208,14 +209,17 @@ async def test_a_change_in_place_to_an_earlier_message_or_a_tool_is_sent(server,
     assert "edit 10 of a call" in last and "edit 10 of a tool" in last
 
 
-async def test_a_schema_may_have_values_that_only_pydantic_can_encode(server, format):
-    class Name(str):
+async def test_a_schema_or_an_id_may_have_values_that_json_lacks(server, format):
+    class Id(str):
         pass
 
-    properties = {"path": {"default": Path("/tmp"), "enum": [Name("a name")]}}
-    request = Request([Message("user", "go")], [ToolSpec("read", "", {"properties": properties})])
+    odd = {"default": {True: Path("/tmp")}, "enum": [b"abc"], "maximum": math.inf}
+    asked = Message("assistant", "", [ToolCall(Id("first"), "read")])
+    messages = [Message("user", "go"), asked, Message("tool", "Nothing.", (), Id("first"))]
+    request = Request(messages, [ToolSpec("read", "", {"properties": {"a": odd}})])
     await CLASSES[format]("m", base_url=server.url).chat(request)
-    assert '{"default": "/tmp", "enum": ["a name"]}' in json.dumps(server.requests[0].body)
+    sent = json.dumps(server.requests[0].body)
+    assert '{"default": {"true": "/tmp"}, "enum": ["abc"], "maximum": null}' in sent
 
 
 async def test_runs_send_what_single_requests_would_under_hooks_compression_and_fallbacks(server):

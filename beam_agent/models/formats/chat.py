@@ -40,7 +40,7 @@ _FORMAT_SETTINGS = re.compile(r"response_format|json_schema|grammar|structured_o
 
 @dataclass(slots=True)
 class _Call:
-    """A tool call, or a stream's fragment of one."""
+    """A tool call, or a stream's fragment of one. Its `arguments` come in pieces."""
 
     id: str
     name: str
@@ -54,13 +54,15 @@ class _Call:
         arguments = codec.as_text(function.get("arguments"))
         return _Call(id, name, [arguments], given.get("extra_content") or None)
 
+    def text(self) -> str:
+        return "".join(self.arguments)
+
     def is_followed_by(self, fragment: "_Call") -> bool:
         """Say whether a fragment with this call's index, or none, belongs to another call."""
-        [arguments] = fragment.arguments
         if fragment.id and self.id and fragment.id != self.id:
-            return bool(fragment.name or not arguments)
-        restarts = fragment.name and arguments.startswith("{")
-        return bool(restarts and codec.parse_object("".join(self.arguments)) is not None)
+            return bool(fragment.name or not fragment.text())
+        restarts = fragment.name and fragment.text().startswith("{")
+        return bool(restarts and codec.parse_object(self.text()) is not None)
 
     def extend(self, fragment: "_Call") -> None:
         self.id, self.name = self.id or fragment.id, self.name or fragment.name
@@ -94,7 +96,7 @@ class _ChatReader(Reader):
         message, self._server = choice["message"], body.get("system_fingerprint")
         self._text.append(_text(message.get("content")))
         self._calls = list(map(_Call.of, _calls_in(message)))
-        called = "".join([call.name + call.arguments[0] for call in self._calls])
+        called = "".join([call.name + call.text() for call in self._calls])
         self.progress.pieces.append(self._text[0] + called + self._take_others(message))
         self.ended = True
 
@@ -133,7 +135,7 @@ class _ChatReader(Reader):
         keep: Json = {"fields": fields, "calls": extras} if fields or any(extras) else {}
         if self._refused:
             keep["refused"] = True
-        calls = [ToolCall(call.id, call.name, "".join(call.arguments)) for call in self._calls]
+        calls = [ToolCall(call.id, call.name, call.text()) for call in self._calls]
         reason = "content_filter" if self._refused else self._reason
         return self.build("".join(self._text), calls, usage, reason, keep)
 
@@ -184,7 +186,7 @@ class _ChatReader(Reader):
         else:
             call.extend(fragment)
         self._by_index[index] = self._by_index[None] = self._by_id[call.id] = call
-        return fragment.name + fragment.arguments[0]
+        return fragment.name + fragment.text()
 
 
 def _calls_in(message: Json) -> Sequence[Json]:

@@ -8,8 +8,6 @@ import aiohttp
 import msgspec
 from aiohttp.abc import AbstractStreamWriter
 
-from ... import _json
-
 _LARGE_BYTES = 2**17
 """Below this, to copy a piece costs less than to give it a system call of its own."""
 _WRITE_BYTES = 2**18
@@ -29,13 +27,16 @@ class Encoded:
 def pieces_of(value: object) -> list[bytes]:
     """Return a value's JSON, with the pieces of each `Encoded` in it as they are.
 
-    This uses msgspec, since pydantic takes longer to give up on an `Encoded` than on all the rest.
+    It should have only JSON's own types. NaN and infinity, which no server takes, become null.
+    Pydantic's encoder would spend several times as long, nearly all of it on the `Encoded` parts.
     """
     held: list[Encoded] = []
 
-    def hold(part: object) -> object:
-        if not isinstance(part, Encoded):  # Such as a path among a schema's defaults.
-            return msgspec.Raw(_json.dumps(part))
+    def hold(part: object) -> str:
+        if isinstance(part, str):  # It is of a subclass, as a call's id may be.
+            return str(part)
+        if not isinstance(part, Encoded):
+            raise TypeError(f"a {type(part).__name__} has no JSON form")
         held.append(part)
         return _PLACEHOLDER
 

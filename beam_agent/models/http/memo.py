@@ -8,6 +8,7 @@ compared with the request's, which takes little time while they are the same obj
 from collections.abc import Callable, Sequence, Set
 from typing import Any, NamedTuple, Protocol
 
+from ... import _json
 from ...messages import Message, files_in
 from ..protocol import ToolSpec
 from ..refusals import refusal_of
@@ -37,8 +38,8 @@ class Format(Protocol):
 class Turns(NamedTuple):
     """Encoded `messages`. `first` and `last` are the items at the two ends of the `pieces`.
 
-    A message is frozen, but a hook can change a dict inside it. So `mutable` has those dicts, if
-    they are watched, and `copies` has what they held.
+    A message is frozen, but a hook can change a dict inside it. So `mutable` has those dicts, and
+    `copies` has what they held.
     """
 
     messages: list[Message]
@@ -62,12 +63,12 @@ class Turns(NamedTuple):
             and self.mutable == self.copies
         )
 
-    def extended(self, messages: list[Message], items: list[Json], watched: bool) -> "Turns":
+    def extended(self, messages: list[Message], items: list[Json]) -> "Turns":
         mutable, system, pieces = [], self.system, self.pieces
         for message in messages:
             if message.role == "system":
                 system = [*system, message.content]
-            elif watched and (message.tool_calls or message.provider_data is not None):
+            elif message.tool_calls or message.provider_data is not None:
                 mutable += _mutable_parts(message)
         if items:
             earlier = packed(pieces) if len(pieces) > _MOST_PIECES else pieces
@@ -102,7 +103,6 @@ _tool_lists: dict[object, _Tools] = {}
 class Memo:
     """It is for one `format` and one set of `refused` fields, since those decide the wire form.
 
-    Messages and tools are `watched` for changes inside them if a user's code sees each request.
     Each field is replaced whole and never changed, so calls from several threads can share it.
     """
 
@@ -111,8 +111,8 @@ class Memo:
     _tools: _Tools | None = None
     _text: tuple[str, Encoded] | None = None
 
-    def __init__(self, format: Format, refused: Set[str], watched: bool = True) -> None:
-        self.format, self.refused, self._watched = format, refused, watched
+    def __init__(self, format: Format, refused: Set[str]) -> None:
+        self.format, self.refused = format, refused
 
     def turns(self, messages: Sequence[Message], wire: Wire) -> tuple[str, Turns]:
         """Return the system text and the rest. Raise if the format can't take a new file."""
@@ -133,12 +133,10 @@ class Memo:
     def tools(self, tools: Sequence[ToolSpec], encode: Callable[[ToolSpec], Json]) -> Encoded:
         """Return the items of a list of tools, of which there must be one at least."""
         specs = tuple(tools)
-        if self._tools and self._tools.specs is specs and not self._watched:
-            return self._tools.encoded
         known = self._tools or _tool_lists.get((encode, *map(id, specs)))
         if known is None or known.specs != specs or known.schemas != known.copies:
             schemas = [spec.parameters for spec in specs]
-            encoded = Encoded(pieces_of_items(list(map(encode, specs))))
+            encoded = Encoded(pieces_of_items(_json.plain(list(map(encode, specs)))))
             if len(_tool_lists) >= _MOST_TOOL_LISTS:
                 _tool_lists.clear()
             known = _Tools(specs, schemas, _copy(schemas), encoded)
@@ -159,8 +157,8 @@ class Memo:
                 items += encode(new[start:index], wire)
                 start = index
             open_calls = self.format.open_calls(open_calls, message, wire.origin)
-        earlier = turns.extended(new[:start], items, self._watched) if start else turns
-        whole = earlier.extended(new[start:], encode(new[start:], wire), self._watched)
+        earlier = turns.extended(new[:start], items) if start else turns
+        whole = earlier.extended(new[start:], encode(new[start:], wire))
         self._known = (earlier,) if open_calls else (whole, earlier)
         return whole
 

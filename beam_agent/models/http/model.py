@@ -88,7 +88,7 @@ class HttpModel(ABC):
             raise ValueError("settings can't have 'background': a run waits for its own replies")
         if self.settings.get("n") not in (None, 1):
             raise ValueError("the setting 'n' must be 1: each choice is billed, and one is read")
-        self.settings = _json.loads(_json.dumps(dict(self.settings)))
+        self.settings = _json.plain(dict(self.settings))
         for name in self.cap_settings:
             self.max_output_tokens = self.settings.get(name, self.max_output_tokens)
         if self.max_output_tokens is not None:
@@ -135,10 +135,10 @@ class HttpModel(ABC):
             tab = Tab()
         progress = tab.open(bound.prices)
         if (meter := tab.meter) is None:
-            return await bound.chat(request, progress, tab)
+            return await bound.chat(request, progress, tab.memos)
         try:
             cap = await meter.admit(progress, self, request, self.carried_tokens(request))
-            return await bound.chat(_with_cap(request, cap), progress, tab)
+            return await bound.chat(_with_cap(request, cap), progress, tab.memos)
         finally:
             meter.ended(progress)
 
@@ -244,45 +244,51 @@ class Bound:
         self._host = url.host or ""
         self._origin = f"{url.host}:{url.port}{url.path} {model.name}"
         self._refused = _NONE_REFUSED
-        self._is_subclassed = not type(model).__module__.startswith("beam_agent.")
 
     async def ready(self) -> None:
         """Do what is slow the first time, before any call is timed."""
         await self.endpoint.authorities.load()
 
-    def chat(self, request: Request, progress: Progress, tab: Tab) -> Awaitable[Reply]:
+    def chat(
+        self, request: Request, progress: Progress, memos: dict[str, Memo]
+    ) -> Awaitable[Reply]:
         """Send the lower of the model's own output cap and the request's."""
         own, asked = self.model.max_output_tokens, request.max_output_tokens
         if asked is None or asked >= (own or self._needless_cap):
-            return self._send(_with_cap(request, own), progress, tab)
+            return self._send(_with_cap(request, own), progress, memos)
         if own:
-            return self._send(request, progress, tab)
-        return self._try_cap(asked, request, progress, tab)
+            return self._send(request, progress, memos)
+        return self._try_cap(asked, request, progress, memos)
 
     def post(self, body: Sequence[bytes], reader: Reader, silence_s: float) -> Awaitable[Reply]:
         return transport.post(self.endpoint, body, reader, silence_s, self.throttle)
 
-    async def _try_cap(self, cap: int, request: Request, progress: Progress, tab: Tab) -> Reply:
+    async def _try_cap(
+        self, cap: int, request: Request, progress: Progress, memos: dict[str, Memo]
+    ) -> Reply:
         """A model that can't write as much as the cap stays within the limit with none at all."""
         try:
-            return await self._send(request, progress, tab)
+            return await self._send(request, progress, memos)
         except ModelError as error:
             if not finds_too_large(error, cap):
                 raise
             objection = error
-        reply = await self._send(_with_cap(request, None), progress, tab)
+        reply = await self._send(_with_cap(request, None), progress, memos)
         if objection.kind == "invalid_request":  # An overflow says nothing of shorter prompts.
             self._needless_cap = largest_cap(objection) or cap
         return reply
 
-    async def _send(self, request: Request, progress: Progress, tab: Tab) -> Reply:
+    async def _send(self, request: Request, progress: Progress, memos: dict[str, Memo]) -> Reply:
         model, refused = self.model, _NONE_REFUSED
         streamed = request.on_delta is not None if model.stream is None else bool(model.stream)
         silence_s = model.idle_timeout_s if streamed else model.reply_timeout_s
         while True:
             known = self._refused | refused if refused else self._refused
             wire = Wire(self._host, self._origin, streamed, known)
-            body = model.body(request, wire, self._memo_in(tab, known), self._settings)
+            memo = memos.get(wire.origin)
+            if memo is None or memo.format is not model or memo.refused != known:
+                memo = memos[wire.origin] = Memo(model, known)
+            body = model.body(request, wire, memo, self._settings)
             progress.cap = model.cap_in(body)
             reader = model.reader(wire.origin, streamed, request, progress)
             try:
@@ -297,13 +303,6 @@ class Bound:
                 if refused:  # Only now is it known that they were the trouble.
                     self._refused |= refused
                 return reply
-
-    def _memo_in(self, tab: Tab, refused: Set[str]) -> Memo:
-        watched = self._is_subclassed or tab.addressee is not self.model
-        memo: Memo | None = tab.memos.get(key := (self._origin, watched))
-        if memo is None or memo.format is not self.model or memo.refused != refused:
-            memo = tab.memos[key] = Memo(self.model, refused, watched)
-        return memo
 
 
 def _with_cap(request: Request, cap: int | None) -> Request:

@@ -5,6 +5,9 @@ import traceback
 
 LONGEST_TOOL_NAME = 64
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
+# A space beside a digit doesn't end a word, since long numbers are written in groups.
+_WORD = re.compile(r"(?:[\w@.+/=()-]|(?<=\d) | (?=[\d(]))+", re.ASCII)
+_LONGEST_WORD = 256
 
 
 def encodable(text: str) -> str:
@@ -12,15 +15,30 @@ def encodable(text: str) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
-def clip(text: str, limit: int) -> str:
-    """Return at most `limit` characters: the head and the tail, with a mark between."""
+def clip(text: str, limit: int, *, whole_words: bool = False) -> str:
+    """Return at most `limit` characters: the head and the tail, with a mark between.
+
+    Text for a model needs `whole_words`. A hook that redacts card numbers, addresses or keys
+    wouldn't know half of one.
+    """
     if len(text) <= limit:
         return text
     mark = f"\n[... cut from {len(text)} characters ...]\n"
     if len(mark) > limit // 2:
         mark = "…"[:limit]
     room = limit - len(mark)
-    return text[: room - room // 2] + mark + text[len(text) - room // 2 :]
+    head_end, tail_start = room - room // 2, len(text) - room // 2
+    if whole_words:
+        head_end, tail_start = _word_at(text, head_end)[0], _word_at(text, tail_start)[1]
+    return text[:head_end] + mark + text[tail_start:]
+
+
+def _word_at(text: str, cut: int) -> tuple[int, int]:
+    """Return the start and the end of the word that a cut would split, or else the cut twice."""
+    for word in _WORD.finditer(text, max(0, cut - _LONGEST_WORD - 1), cut + _LONGEST_WORD + 1):
+        if word.start() < cut < word.end() and len(word[0]) <= _LONGEST_WORD:
+            return word.span()
+    return cut, cut
 
 
 def one_line(text: str, limit: int = 500) -> str:

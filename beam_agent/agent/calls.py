@@ -85,7 +85,7 @@ def close_calls(state: RunState, ending: str | None = None) -> None:
             result = f"Error: {WITHHELD}"  # It has run elsewhere, and its hooks never finished.
         if delegation and (not step or step.error_type):
             result += _effects_of(delegation, state.answers.get(call.id))
-        text = clip(result, state.limits.max_tool_result_chars)
+        text = clip(result, state.limits.max_tool_result_chars, whole_words=True)
         files, layout = (step.files, step.layout) if step and not step.error_type else ((), ())
         state.transcript.add(Message("tool", text, (), call.id, None, files, layout))
     state.calls = waiting

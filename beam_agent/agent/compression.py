@@ -72,7 +72,7 @@ def restore(
 ) -> list[Message]:
     """Put the instructions and the goal back into what a user's compressor kept of `before`.
 
-    If that takes it past `limit`, its oldest exchanges make room.
+    If that takes it past `limit`, its oldest exchanges make room, and a summary only as the last.
     """
     preamble = list(takewhile(lambda message: message.role == "system", before))
     rest = [message for message in kept if message not in preamble]
@@ -81,10 +81,16 @@ def restore(
     messages = [*preamble, *rest]
     if len(kept) <= limit < len(messages):
         layout = lay_out(messages, goal)
+        if layout.foldable and _is_new_text(messages[layout.foldable[0][0]], before):
+            layout.foldable.append(layout.foldable.pop(0))
         count = exchanges_to_fold(layout, [1] * len(messages), limit)
         gone = {index for exchange in layout.foldable[:count] for index in exchange}
         return [message for index, message in enumerate(messages) if index not in gone]
     return messages
+
+
+def _is_new_text(message: Message, before: Sequence[Message]) -> bool:
+    return not message.tool_calls and message not in before
 
 
 def _put_back(goal: Message, kept: list[Message], before: Sequence[Message]) -> None:
@@ -127,7 +133,7 @@ def _lines_newest_first(messages: Sequence[Message]) -> Iterator[str]:
 
 def _line(speaker: str, text: str) -> str:
     # On one line, so that a tool's text can't pose as another speaker's.
-    return f"{speaker}: {' '.join(clip(text, _LINE_CHARS).split())}"
+    return f"{speaker}: {' '.join(clip(text, _LINE_CHARS, whole_words=True).split())}"
 
 
 def _is_summary(message: Message) -> bool:

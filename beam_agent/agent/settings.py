@@ -1,6 +1,5 @@
 """An agent's settings: checked once, and compiled into what its runs use."""
 
-import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import partial
@@ -9,12 +8,11 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, get_args
 from .._checks import check_label
 from .._generics import Deps, Output
 from ..guard.budget import Budget, Budgets, check_budgets
-from ..guard.hooks import Hook
+from ..guard.hooks import Hook, wants_context
 from ..guard.limits import Guardrails
 from ..messages import Message
 from ..models.policies import Policy, Route, Router
 from ..models.protocol import Model, OutputSchema, ProviderTool
-from ..telemetry import takes
 from ..tools.tool import Toolbox, Toolset
 from .callbacks import Instructions, ModelHook, ToolHook, Verifier
 from .compression import Compressor
@@ -117,7 +115,11 @@ class Settings:
         put(
             "_preamble", () if callable(self.instructions) else self._preamble_of(self.instructions)
         )
-        put("_verifier_wants_context", self.verifier and _wants_context(self.verifier))
+        # Its parameter's name says nothing, since people also call an answer's sources `context`.
+        put(
+            "_verifier_wants_context",
+            self.verifier and wants_context(self.verifier, 1, by_name=False),
+        )
         put("_model_hooks", list(map(Hook.of, self.model_hooks)))
         put("_tool_hooks", list(map(Hook.of, self.tool_hooks)))
 
@@ -180,20 +182,6 @@ class Settings:
     def __setstate__(self, settings: dict[str, Any]) -> None:
         self.__dict__.update(settings)
         self.__post_init__()
-
-
-def _wants_context(verifier: Callable[..., Any]) -> bool:
-    """A second parameter with a default is the verifier's own, unless its type asks for ours.
-
-    Its name says nothing, since `context` is also what people call an answer's sources.
-    """
-    if not takes(verifier, 1):
-        return takes(verifier, 2)
-    try:
-        _, second, *_ = inspect.signature(verifier).parameters.values()
-    except ValueError:  # It has only one, or is a built-in with no signature.
-        return False
-    return takes(verifier, 2) and "ToolContext" in str(second.annotation)
 
 
 def _is_list(value: object) -> bool:

@@ -1,6 +1,7 @@
 """Functions that stand in front of a model turn or a tool call, and may change or refuse it."""
 
 import inspect
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -10,6 +11,7 @@ from ..telemetry import takes
 from .callbacks import Callbacks
 
 Proceed = Callable[[Any], Awaitable[Any]]
+_CONTEXT_TYPES = re.compile(r"\b(Tool|Model|Foreign)Context\b")
 
 
 class Hook(NamedTuple):
@@ -30,14 +32,19 @@ class Hook(NamedTuple):
         return Hook(function, name, wants_context(function, after=2), ours=False)
 
 
-def wants_context(function: Callable[..., Any], after: int) -> bool:
-    """A further parameter with a default is the function's own setting, unless named `context`."""
+def wants_context(function: Callable[..., Any], after: int, by_name: bool = True) -> bool:
+    """Say whether the function takes a context after so many arguments.
+
+    A parameter with a default is its own setting, unless it has our type or is named `context`.
+    """
     if not takes(function, after + 1):
         return False
     if not takes(function, after):
         return True
-    with suppress(ValueError):  # Some built-ins have no signature.
-        return list(inspect.signature(function).parameters)[after:][:1] == ["context"]
+    with suppress(ValueError, IndexError):  # Some built-ins have no signature.
+        parameter = list(inspect.signature(function).parameters.values())[after]
+        is_typed = _CONTEXT_TYPES.search(str(parameter.annotation))
+        return bool(is_typed) or (by_name and parameter.name == "context")
     return False
 
 

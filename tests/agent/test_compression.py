@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 
@@ -151,3 +152,39 @@ async def test_a_compressor_cannot_lose_instructions_that_came_in_the_history():
     agent = Agent(model, tools=[add], guardrails=limits, compressor=lambda seen, limit: seen[-2:])
     await agent.run("goal", history=[Message("system", "rules")])
     assert [each.content for each in model.requests[-1].messages[:2]] == ["rules", "goal"]
+
+
+async def test_putting_back_the_instructions_and_the_goal_does_not_cost_a_compressors_summary():
+    def summarize(messages, limit):
+        return [Message("user", f"So far: {messages[-1].content}"), *messages[-(limit - 1) :]]
+
+    model = ScriptedModel([*[call("add", a=n, b=1) for n in range(6)], "done"])
+    limits = Guardrails(max_context_messages=9)
+    agent = Agent(model, tools=[add], instructions="Add.", compressor=summarize, guardrails=limits)
+    assert (await agent.run("go", history=[Message("user", "Hi."), Message("assistant", "Hi.")])).ok
+    sent = model.requests[-1].messages
+    assert len(sent) <= 9 and {"Add.", "go", "So far: 6"} <= {each.content for each in sent}
+    assert_valid_transcript(sent)
+
+
+@pytest.mark.parametrize(
+    "secret", ["4111 1111 1111 1111", "+1 (555) 010-9999", "jo.doe@corp.example", "sk-" + "Q7" * 80]
+)
+@pytest.mark.parametrize("filler", ["word ", "文字", '"a",'])
+async def test_shortening_a_text_leaves_a_redacting_hook_no_half_of_a_secret(secret, filler):
+    async def redact(request, proceed):
+        clean = [
+            replace(each, content=each.content.replace(secret, "")) for each in request.messages
+        ]
+        return await proceed(replace(request, messages=clean))
+
+    def fetch(before: int) -> str:
+        return f"{(filler * 400)[:before]}:{secret}:{(filler * 400)[: 400 - before]}"
+
+    places = range(0, 400, 7)
+    model = ScriptedModel([*(call("fetch", before=place) for place in places), "done"])
+    limits = Guardrails(max_iterations=99, max_context_messages=8, max_tool_result_chars=350)
+    assert (await Agent(model, tools=[fetch], model_hooks=[redact], guardrails=limits).run("go")).ok
+    sent = "".join(each.content for request in model.requests for each in request.messages)
+    assert "[... cut from" in sent and "[Summary" in sent
+    assert f":{secret[:2]}" not in sent and f"{secret[-2:]}:" not in sent

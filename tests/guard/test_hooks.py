@@ -12,6 +12,7 @@ from beam_agent import (
     Budget,
     Guardrails,
     Message,
+    ModelContext,
     ModelError,
     Rejected,
     Reply,
@@ -19,6 +20,7 @@ from beam_agent import (
     Session,
     TextDelta,
     ToolCall,
+    ToolContext,
     ToolError,
     Usage,
     telemetry,
@@ -859,3 +861,19 @@ async def test_a_side_effect_is_not_denied_because_a_hook_crashed_on_its_result(
     run = await agent.run("go")
     run = await agent.resume(run, answer(run, 3))
     assert run.error_type == "runner_crashed" and "already made" in last_result(run)
+
+
+async def test_an_optional_parameter_gets_the_context_by_its_type():
+    got = []
+
+    async def of_a_model(request, proceed, ctx: ModelContext | None = None):
+        got.append(ctx.deps)
+        return await proceed(request)
+
+    async def of_a_tool(call, proceed, ctx: "ToolContext[str] | None" = None):
+        got.append(ctx.deps)
+        return await proceed(call)
+
+    model = ScriptedModel([call("add", a=1, b=2), "3"])
+    agent = Agent(model, tools=[add], model_hooks=[of_a_model], tool_hooks=[of_a_tool])
+    assert (await agent.run("go", deps="mine")).ok and got == ["mine"] * 3

@@ -81,7 +81,7 @@ class Conversation(Behaviour):
         outcomes = _outcomes(pause, answers, activation.traces)
         for index in _results_of(messages, pause):
             if step := outcomes.get(messages[index].tool_call_id or ""):
-                text = clip(step.result, limits.max_tool_result_chars)
+                text = clip(step.result, limits.max_tool_result_chars, whole_words=True)
                 messages[index] = replace(
                     messages[index], content=text, files=step.files, layout=step.layout
                 )

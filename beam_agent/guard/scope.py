@@ -1,7 +1,7 @@
 """One run's guard: its span, its clock, its limits and books, and the steps that it has taken."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -30,13 +30,14 @@ from .waits import Waits
 
 
 class Used(NamedTuple):
-    """What the earlier parts of a resumed run took from its limits."""
+    """What the earlier parts of a resumed run took from its limits, and its last suspension."""
 
     iterations: int = 0
     tool_calls: int = 0
     elapsed_ns: int = 0
     spent: Amount = ZERO
     repeats: tuple[tuple[str, int], ...] = ()
+    suspension: Hashable = None
 
 
 class Listener(Protocol):
@@ -126,6 +127,7 @@ class Scope:
             budgets,
             labels,
             used.spent,
+            suspension=used.suspension,
         )
         self.inline = inline
         open_span = Span if inline else Span.isolated
@@ -181,6 +183,8 @@ class Scope:
     def used_so_far(self) -> Used:
         elapsed_ns = monotonic_ns() - self._origin()
         spent = self.used.spent.plus(Amount.charged_for(self.ledger.usage()))
+        if self.ledger.account:  # It also has what was spent while the run was suspended.
+            spent = spent.greater(self.ledger.account.spent)
         repeats = tuple((self._repeats or {}).items())
         return Used(self.iterations, self.tool_calls, elapsed_ns, spent, repeats)
 

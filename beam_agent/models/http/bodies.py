@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from itertools import groupby
 
 import aiohttp
+import msgspec
 from aiohttp.abc import AbstractStreamWriter
-
-from ... import _json
 
 _LARGE_BYTES = 2**17
 """Below this, to copy a piece costs less than to give it a system call of its own."""
@@ -26,16 +25,22 @@ class Encoded:
 
 
 def pieces_of(value: object) -> list[bytes]:
-    """Return a value's JSON, with the pieces of each `Encoded` in it as they are."""
+    """Return a value's JSON, with the pieces of each `Encoded` in it as they are.
+
+    It should have only JSON's own types. NaN and infinity, which no server takes, become null.
+    Pydantic's encoder would spend several times as long, nearly all of it on the `Encoded` parts.
+    """
     held: list[Encoded] = []
 
     def hold(part: object) -> str:
+        if isinstance(part, str):  # It is of a subclass, as a call's id may be.
+            return str(part)
         if not isinstance(part, Encoded):
             raise TypeError(f"a {type(part).__name__} has no JSON form")
         held.append(part)
         return _PLACEHOLDER
 
-    text = _json.dumps(value, hold)
+    text = msgspec.json.encode(value, enc_hook=hold)
     if not held:
         return [text]
     first, *others = text.split(_QUOTED_PLACEHOLDER)
@@ -69,16 +74,17 @@ class Payload(aiohttp.Payload):
 
     def __init__(self, pieces: Sequence[bytes]) -> None:
         super().__init__(None, content_type="application/json")
-        self.pieces, self._length = pieces, sum(map(len, pieces))
+        self._blocks = packed(pieces)
+        self._length = sum(map(len, self._blocks))
 
     @property
     def size(self) -> int:
         return self._length
 
     def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
-        return b"".join(self.pieces).decode(encoding, errors)
+        return b"".join(self._blocks).decode(encoding, errors)
 
     async def write(self, writer: AbstractStreamWriter) -> None:
-        for block in packed(self.pieces):
+        for block in self._blocks:
             for start in range(0, len(block), _WRITE_BYTES):
                 await writer.write(memoryview(block)[start : start + _WRITE_BYTES])

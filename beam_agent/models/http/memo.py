@@ -8,6 +8,7 @@ compared with the request's, which takes little time while they are the same obj
 from collections.abc import Callable, Sequence, Set
 from typing import Any, NamedTuple, Protocol
 
+from ... import _json
 from ...messages import Message, files_in
 from ..protocol import ToolSpec
 from ..refusals import refusal_of
@@ -25,7 +26,7 @@ class Wire(NamedTuple):
     host: str
     origin: str
     streamed: bool
-    refused: set[str]
+    refused: Set[str]
 
 
 class Format(Protocol):
@@ -110,7 +111,7 @@ class Memo:
     _tools: _Tools | None = None
     _text: tuple[str, Encoded] | None = None
 
-    def __init__(self, format: Format, refused: set[str]) -> None:
+    def __init__(self, format: Format, refused: Set[str]) -> None:
         self.format, self.refused = format, refused
 
     def turns(self, messages: Sequence[Message], wire: Wire) -> tuple[str, Turns]:
@@ -135,7 +136,7 @@ class Memo:
         known = self._tools or _tool_lists.get((encode, *map(id, specs)))
         if known is None or known.specs != specs or known.schemas != known.copies:
             schemas = [spec.parameters for spec in specs]
-            encoded = Encoded(pieces_of_items(list(map(encode, specs))))
+            encoded = Encoded(pieces_of_items(_json.plain(list(map(encode, specs)))))
             if len(_tool_lists) >= _MOST_TOOL_LISTS:
                 _tool_lists.clear()
             known = _Tools(specs, schemas, _copy(schemas), encoded)

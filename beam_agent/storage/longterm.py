@@ -78,11 +78,12 @@ Values = Mapping[str, Value | None]
 """By name. None stands for a name that has no value."""
 
 Tip = tuple[int, str]
-"""How many entries a chain has, and the id of the last."""
+"""How many entries a chain has, and the id of the last.
+
+A chain with no entries has a random id instead, for the last bundle that took input and made none.
+"""
 
 EMPTY: Tip = 0, ""
-PASSED: Tip = 0, "passed"
-"""Stored for a chain that is still empty, though its key has taken input."""
 
 _NONE: Mapping[str, Any] = MappingProxyType({})
 
@@ -199,6 +200,10 @@ _STANDING = select(journal).where(
 _BY_ID = select(journal).where(journal.c.id.in_(bindparam("ids", expanding=True)))
 
 
+def last_entry(tip: Tip) -> Tip:
+    return tip if tip[0] else EMPTY
+
+
 def look_up(queries: Sequence[Query], connection: Connection) -> list[Found]:
     found = _tips(connection, [id for each in queries for id in (each.chain, *each.counters)])
     loaded = _load(connection, ((each.owner, name) for each in queries for name in each.names))
@@ -231,7 +236,7 @@ def find_fork(
     been idle, and there is no fork.
     """
     stored = _tips(connection, [chain]).get(chain, EMPTY)
-    ends, paths = [stored if stored[0] else EMPTY, own], (list[Entry](), list[Entry]())
+    ends, paths = [last_entry(stored), own], (list[Entry](), list[Entry]())
     was_undone = select(journal.c.undone).where(journal.c.id == own[1])
     if ends[0] == EMPTY and not unstored and not connection.scalar(was_undone):
         return Fork(stored, [], [], {})
@@ -298,7 +303,7 @@ def _judge(
 ) -> Verdict:
     names, tip = _names(commit), locked[commit.chain].tip
     same = all(values.get((commit.owner, n)) == commit.seen[n] for n in names if n in commit.seen)
-    if not same or not (tip == commit.seen_tip or tip == commit.tip == PASSED):
+    if not same or tip != commit.seen_tip:
         return Verdict.OUTDATED
     (_, waiting), age_ms = locked[_lock_id(commit.owner)]
     if names and waiting and not waiting.startswith(commit.chain) and commit.patience_ms:

@@ -17,7 +17,7 @@ from tests.support.stores import impatient
 
 from .portable import START_MS, Job
 from .support import Key, pipeline, run_keyed, stream, streaming
-from .test_longterm import add_up, let_a_minute_pass, stored, tally
+from .test_longterm import add_up, let_a_minute_pass, let_a_week_pass, stored, tally
 
 _JOBS = []
 
@@ -86,6 +86,14 @@ class TestAStaleWorker:
         send(job, *([outcome] if stale_first else []))
         assert stored(store).get("all", []) == earlier
 
+    @pytest.mark.parametrize("stale", [["pass", 2], ["pass", "pass", 2]])
+    def test_nor_after_bundles_in_which_neither_wrote(self, store, stale):
+        job, _ = start(store, obey)
+        before = send(job, "pass").snapshot()
+        with send(job, "pass", "fail", "fail").stale_worker(before):
+            send(job, *stale)
+        assert stored(store) == {}
+
     def test_nor_where_the_winner_wrote_for_only_one_of_two_windows(self, sqlite_url):
         job, before = start(sqlite_url, obey, beam.WindowInto(FixedWindows(10)))
         job.send(("k", "fail"), at_ms=START_MS + 10_000, settle=False)
@@ -151,6 +159,17 @@ class TestABranchThatWaits:
     def test_is_not_needed_by_a_retry_that_repeats_all_and_goes_on(self, store):
         job = retried(store, [1], [1, 10])
         assert (stored(store), job.values("errors")) == ({"all": [1, 10]}, [])
+
+    @pytest.mark.parametrize("pause", [None, let_a_week_pass])
+    @pytest.mark.parametrize("earlier", [["pass"], ["fail", "pass"], [0, "pass"]])
+    def test_is_not_needed_where_nothing_was_retried(self, store, earlier, pause):
+        job, _ = start(store, obey)
+        job.holds_shuffles = True
+        send(job, *earlier)
+        if pause:
+            pause(store)
+        send(job, 1)
+        assert stored(store)["all"][-1] == 1
 
     def test_can_be_claimed_in_the_middle_of_the_keys_next_bundle(self, store):
         job = retried(store, [1, 10], [10])
@@ -259,6 +278,15 @@ class TestOnBeamsRunners:
         monkeypatch.setattr(settler, "settle", noting)
         return settled
 
+    @pytest.fixture
+    def lose_a_worker(self, monkeypatch):
+        def fail_once(cell):
+            monkeypatch.setattr(Cell, "save", save)
+            raise ConnectionError("the worker was lost after it had stored")
+
+        save = Cell.save
+        monkeypatch.setattr(Cell, "save", fail_once)
+
     @pytest.mark.parametrize("windowed", [False, True])
     def test_the_attempt_that_fn_api_runner_keeps_stands(self, sink, store_url, claims, windowed):
         built = pipeline("retried")
@@ -272,14 +300,8 @@ class TestOnBeamsRunners:
 
     @pytest.mark.parametrize("bounded", [False, True])
     def test_so_does_a_retry_on_the_bundle_based_runner(
-        self, sink, store_url, claims, monkeypatch, bounded
+        self, sink, store_url, claims, lose_a_worker, bounded
     ):
-        def fail_once(cell):
-            monkeypatch.setattr(Cell, "save", save)
-            raise ConnectionError("the worker was lost after it had stored")
-
-        save = Cell.save
-        monkeypatch.setattr(Cell, "save", fail_once)
         events = [("k", 1)]
         inputs = (
             events if bounded else stream().add_elements(events).advance_watermark_to_infinity()
@@ -288,16 +310,16 @@ class TestOnBeamsRunners:
         assert claims
         assert stored(store_url) == {"all": [out.output[-1][1]]}
 
-    def test_a_late_events_claim_waits_for_no_trigger_or_watermark(self, sink, sqlite_url, claims):
+    def test_a_late_events_claim_waits_for_no_trigger_or_watermark(
+        self, sink, sqlite_url, claims, lose_a_worker
+    ):
         windows = beam.WindowInto(
             FixedWindows(10),
             trigger=trigger.AfterCount(1000),
             accumulation_mode=trigger.AccumulationMode.DISCARDING,
             allowed_lateness=100,
         )
-        # A key's first write waits for a claim if an earlier bundle has passed without one.
-        events = stream().add_elements([("k", "pass")]).advance_watermark_to(50)
-        events = events.add_elements([TimestampedValue(("k", 1), 5)])
+        events = stream().advance_watermark_to(50).add_elements([TimestampedValue(("k", 1), 5)])
         for _ in range(5):
             events = events.advance_processing_time(1)
         events = events.add_elements(
@@ -306,14 +328,14 @@ class TestOnBeamsRunners:
 
         async def agent(ctx):
             if ctx.key == "k":
-                return await obey(ctx)
+                return await stamp(ctx)
             sink.add(await asyncio.to_thread(stored, sqlite_url))
             return Complete()
 
         built = pipeline("stream")
         _ = built | events | windows | RunAgent(agent, AgentConfig(store=sqlite_url))
         built.run().wait_until_finish()
-        assert (len(claims), sink.take()) == (1, [{"all": [1]}])
+        assert (len(claims), sink.take()) == (1, [stored(sqlite_url)])
 
     def test_a_job_without_long_term_memory_has_no_such_step(self, sqlite_url):
         def labels(**settings):

@@ -14,7 +14,6 @@ from ...guard.limits import digest
 from ...storage.grouping import read_grouped
 from ...storage.longterm import (
     EMPTY,
-    PASSED,
     Commit,
     Entry,
     Fork,
@@ -23,6 +22,7 @@ from ...storage.longterm import (
     Tip,
     Value,
     find_fork,
+    last_entry,
     look_up,
 )
 from ...telemetry import unique_id
@@ -42,7 +42,8 @@ class Branch:
         self, calls: StoreCalls, owner: str, chain: str, state: KeyState, build: Build
     ) -> None:
         self._calls, self._build = calls, build
-        self.owner, self.chain, self.tip = owner, chain, state.tips.get(chain, EMPTY)
+        self.owner, self.chain, self._began_at = owner, chain, state.tips.get(chain, EMPTY)
+        self.tip = last_entry(self._began_at)
         self.ahead = dict(state.ahead)
         self._opening = asyncio.Lock()
         # What the store has said.
@@ -107,7 +108,7 @@ class Branch:
         """Store the new entries, and return a claim if they have to wait for one.
 
         `has_gaps` says that some input has left no entry. Another attempt might write for it, and
-        must then find a fork. So the branch gets an entry that no other attempt can repeat.
+        must then find a fork. So the branch gets a tip that no other attempt can repeat.
         """
         assert self._fork is not None
         store, (stored, undo, redo, _) = self._calls.store, self._fork
@@ -121,8 +122,9 @@ class Branch:
         if self._entries:
             change = Commit(self.owner, self.chain, stored, self.tip, self._build.is_stream)
             change = change._replace(seen=self._seen, entries=self._entries, counts=self._counts)
-        elif has_gaps and stored == EMPTY:  # Once is enough, for a key that may never write.
-            change = Commit(self.owner, self.chain, stored, PASSED)
+        elif has_gaps:  # A key that may never write gets no entry, and its tip expires.
+            self.tip = 0, unique_id()
+            change = Commit(self.owner, self.chain, stored, self.tip)
         else:
             return None
         if not await commit_in_turn(store, change):
@@ -133,8 +135,8 @@ class Branch:
         """Say whether this bundle departs from another attempt, which may be the committed one."""
         if any(entry.work == FORK for entry in fork.redo):  # The branch is waiting already.
             return False
-        if fork.stored == PASSED:
-            return bool(self._entries) and self._entries[0].parent == EMPTY[1]
+        if last_entry(fork.stored) == last_entry(self._began_at) == EMPTY:
+            return fork.stored not in (EMPTY, self._began_at)
         return not {entry.id for entry in fork.undo} <= {entry.id for entry in self._entries}
 
     def _mark(self, work: str) -> None:
@@ -161,12 +163,11 @@ class Branch:
 
     async def _open(self, stored: Tip) -> None:
         fork = Fork(stored, [], [], {})
-        if stored != self.tip and (stored, self.tip) != (PASSED, EMPTY):
+        if last_entry(stored) != self.tip:
             find = partial(find_fork, self.owner, self.chain, self.tip, ())
             fork = check_fork(await self._calls.store.read(find), self._build)
             self._follow(fork)
         self._known_tips |= {fork.stored, *map(tip_of, (*fork.redo, *self._entries))}
-        self._known_tips |= {PASSED} if fork.stored == EMPTY else set()
         self._fork = fork
 
     def _follow(self, fork: Fork) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...guard.limits import digest
-from ...storage.longterm import EMPTY, Entry
+from ...storage.longterm import EMPTY, Entry, last_entry
 from ...storage.schema import check_key
 from ..faults import JobFault
 from .branch import Branch
@@ -66,6 +66,7 @@ class Journal:
         state.ahead, state.caught_up = self._branch.ahead, self._caught_up
         if self._branch.tip != EMPTY:
             state.tips = {**state.tips, self._branch.chain: self._branch.tip}
+        if last_entry(self._branch.tip) != EMPTY:
             state.awaits_drain = self._build.has_savepoints and not self._drained
 
     def note_input(self) -> None:

@@ -222,6 +222,30 @@ async def test_a_schema_or_an_id_may_have_values_that_json_lacks(server, format)
     assert '{"default": {"true": "/tmp"}, "enum": ["abc"], "maximum": null}' in sent
 
 
+async def test_a_subclass_of_str_or_int_is_sent_as_its_value(server, format):
+    class Safe(str):
+        def __str__(self):
+            return self
+
+    class Masked(str):
+        def __str__(self):
+            return "***"
+
+    class Count(int):
+        pass
+
+    asked = Message("assistant", "", [ToolCall("first", "read")])
+    messages = [
+        Message("user", Safe("a goal")),
+        asked,
+        Message("tool", Masked("found"), (), "first"),
+    ]
+    model = CLASSES[format]("m", base_url=server.url, max_output_tokens=Count(777))
+    await model.chat(Request(messages))
+    sent = json.dumps(server.requests[0].body)
+    assert all(each in sent for each in ('"a goal"', '"found"', ": 777"))
+
+
 async def test_runs_send_what_single_requests_would_under_hooks_compression_and_fallbacks(server):
     first, second = (CLASSES[name]("m", base_url=server.url) for name in ("chat", "anthropic"))
     asked = []

@@ -69,7 +69,7 @@ class _Inexpressible(Exception):
 @functools.lru_cache(maxsize=256)
 def form_of(output: OutputSchema, dialect: Dialect) -> Form | None:
     """Return the schema in this dialect, or None if that would rule out a valid answer."""
-    root = output.schema
+    root = _json.plain(output.schema)
     definitions = root.get("$defs", {})
     if not dialect.recursion and _is_recursive(definitions):
         return None

@@ -8,6 +8,8 @@ import aiohttp
 import msgspec
 from aiohttp.abc import AbstractStreamWriter
 
+from ... import _json
+
 _LARGE_BYTES = 2**17
 """Below this, to copy a piece costs less than to give it a system call of its own."""
 _WRITE_BYTES = 2**18
@@ -27,16 +29,14 @@ class Encoded:
 def pieces_of(value: object) -> list[bytes]:
     """Return a value's JSON, with the pieces of each `Encoded` in it as they are.
 
-    It should have only JSON's own types. NaN and infinity, which no server takes, become null.
-    Pydantic's encoder would spend several times as long, nearly all of it on the `Encoded` parts.
+    NaN and infinity, which no server takes, become null. Pydantic's encoder would spend several
+    times as long, nearly all of it on the `Encoded` parts.
     """
     held: list[Encoded] = []
 
-    def hold(part: object) -> str:
-        if isinstance(part, str):  # It is of a subclass, as a call's id may be.
-            return str(part)
-        if not isinstance(part, Encoded):
-            raise TypeError(f"a {type(part).__name__} has no JSON form")
+    def hold(part: object) -> object:
+        if not isinstance(part, Encoded):  # Such as a subclass of `str`, or a `Path`.
+            return _json.plain(part)
         held.append(part)
         return _PLACEHOLDER
 

@@ -5,9 +5,12 @@ import traceback
 
 LONGEST_TOOL_NAME = 64
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
-# A space beside a digit doesn't end a word, since long numbers are written in groups.
-_WORD = re.compile(r"(?:[\w@.+/=()-]|(?<=\d) | (?=[\d(]))+", re.ASCII)
-_LONGEST_WORD = 256
+_IN_A_WORD = r"[\w@.+/=()'%~-]"
+# What a cut spares, and up to what length: a number that is written in groups, or else one word.
+_SPARED = (
+    (re.compile(rf"(?:{_IN_A_WORD}|(?<=[\d)]) (?=[\d(]))+", re.ASCII), 64),
+    (re.compile(f"{_IN_A_WORD}+", re.ASCII), 256),
+)
 
 
 def encodable(text: str) -> str:
@@ -35,9 +38,10 @@ def clip(text: str, limit: int, *, whole_words: bool = False) -> str:
 
 def _word_at(text: str, cut: int) -> tuple[int, int]:
     """Return the start and the end of the word that a cut would split, or else the cut twice."""
-    for word in _WORD.finditer(text, max(0, cut - _LONGEST_WORD - 1), cut + _LONGEST_WORD + 1):
-        if word.start() < cut < word.end() and len(word[0]) <= _LONGEST_WORD:
-            return word.span()
+    for pattern, longest in _SPARED:
+        for word in pattern.finditer(text, max(0, cut - longest - 1), cut + longest + 1):
+            if word.start() < cut < word.end() and len(word[0]) <= longest:
+                return word.span()
     return cut, cut
 
 

@@ -1,7 +1,7 @@
 """Folding old exchanges into one summary. Pure functions: the same input gives the same bytes."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from .._text import clip
@@ -81,16 +81,23 @@ def restore(
     messages = [*preamble, *rest]
     if len(kept) <= limit < len(messages):
         layout = lay_out(messages, goal)
-        if layout.foldable and _is_new_text(messages[layout.foldable[0][0]], before):
-            layout.foldable.append(layout.foldable.pop(0))
+        if layout.foldable and _begins_with_a_summary(messages, before, goal):
+            summary, *reply = layout.foldable[0]
+            layout.foldable[:] = [reply, *layout.foldable[1:], [summary]]
         count = exchanges_to_fold(layout, [1] * len(messages), limit)
         gone = {index for exchange in layout.foldable[:count] for index in exchange}
         return [message for index, message in enumerate(messages) if index not in gone]
     return messages
 
 
-def _is_new_text(message: Message, before: Sequence[Message]) -> bool:
-    return not message.tool_calls and message not in before
+def _begins_with_a_summary(
+    kept: Sequence[Message], before: Sequence[Message], goal: Message | None
+) -> bool:
+    """Take its first text for one, unless a cut just fell there. It may equal the last summary."""
+    new, old = (
+        [m for m in each if m.role != "system" and m is not goal] for each in (kept, before)
+    )
+    return not new[0].tool_calls and new[:2] not in map(list, pairwise(old[1:]))
 
 
 def _put_back(goal: Message, kept: list[Message], before: Sequence[Message]) -> None:

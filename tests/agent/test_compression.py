@@ -188,3 +188,43 @@ async def test_shortening_a_text_leaves_a_redacting_hook_no_half_of_a_secret(sec
     sent = "".join(each.content for request in model.requests for each in request.messages)
     assert "[... cut from" in sent and "[Summary" in sent
     assert f":{secret[:2]}" not in sent and f"{secret[-2:]}:" not in sent
+
+
+@pytest.mark.parametrize("limit", [6, 8])
+@pytest.mark.parametrize("after_goal", [False, True])
+async def test_a_fixed_summary_stays_and_costs_the_oldest_exchange(limit, after_goal):
+    note = Message("user", "Some sums were done.")
+
+    def summarize(messages, limit):
+        return [*messages[1 : 1 + after_goal], note, *messages[2 - limit :]]
+
+    model = ScriptedModel([*[call("add", a=n, b=0) for n in range(9)], "done"])
+    limits = Guardrails(max_context_messages=limit)
+    agent = Agent(model, tools=[add], instructions="Add.", compressor=summarize, guardrails=limits)
+    assert (await agent.run("go")).ok
+    for turn, request in list(enumerate(model.requests))[4:]:
+        results = [int(each.content) for each in request.messages if each.role == "tool"]
+        assert note in request.messages and results == list(range(turn - len(results), turn))
+        assert_valid_transcript(request.messages)
+
+
+@pytest.mark.parametrize(
+    ("record", "secret"),
+    [
+        ("{} ", "4111111111111111"),
+        ("2024-01-05 {} 19.99 USD ", "4111 1111 1111 1111"),
+        ("7 {} ", "pat.o'brien@example.com"),
+    ],
+)
+async def test_a_cut_splits_no_secret_in_a_long_line_of_numbers(record, secret):
+    def fetch() -> str:
+        return record.format(secret) * 100
+
+    for limit in range(200, 240):
+        model = ScriptedModel([call("fetch"), "done"])
+        await Agent(model, tools=[fetch], guardrails=Guardrails(max_tool_result_chars=limit)).run(
+            "go"
+        )
+        sent = model.requests[1].messages[-1].content
+        rest = sent.replace(secret, "")
+        assert secret in sent and secret[:3] not in rest and secret[-3:] not in rest

@@ -41,10 +41,15 @@ class Execution:
             listener.partials = Partials(state.agent._output)
         scope = Scope(state.agent.name, state.limits, state.budgets, state.labels, used, listener)
         self.scope = state.scope = scope
-        failure = await scope.guard(partial(_work, state))
+        account = scope.ledger.account
+        try:
+            failure = await scope.guard(partial(_work, state))
+        finally:
+            if account and state.suspension and not scope.ledger.usage().total_tokens:
+                account.leave(state.suspension, used.spent)  # It may well be resumed again.
         run = state.to_run() if failure is None else self.snapshot(failure)
-        if run.pending and scope.ledger.account:
-            scope.ledger.account.suspend(suspension_of(run))
+        if account and run.checkpoint:
+            account.leave(suspension_of(run), Amount(run.checkpoint.tokens, run.checkpoint.cost))
         scope.close(run.execution_status, run.error_type, run.verification_status)
         return run
 

@@ -34,8 +34,6 @@ async def start_up(state: RunState) -> None:
     if state.options.on_start:
         state.scope.span.check_live()
         await state.options.on_start()
-    if state.suspension and state.scope.ledger.account:
-        state.scope.ledger.account.resumed()
 
 
 async def start_early(state: RunState, parent: Scope) -> None:

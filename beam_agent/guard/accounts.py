@@ -157,17 +157,26 @@ class MemoryAccount(Account):
         with self._lock:
             behind = self.queue and self.queue[0].arrived <= claim.arrived
             if behind or not self._decide(claim):
-                claim.block(self.enqueue(claim))
+                claim.block(first := self.enqueue(claim))
+                # To look once for each queue is enough, and for each claim would be quadratic.
+                if first or self._is_abandoned(self.queue[0]):
+                    for other in filter(self._is_abandoned, self.claims.copy()):
+                        self.claims.pop(other, None)
+                        self.settle(other, ZERO)
 
     def settle(self, claim: Claim | None, amount: Amount, watch: Watch | None = None) -> None:
         with self._lock:
             self.spent = self.spent.plus(amount)
-            if claim is not None:
+            if claim is not None and not claim.settled:
                 claim.settled = True
                 if isinstance(claim.verdict, Grant):
                     self._held = self._held.minus(claim.verdict.held)
             while self.queue and self._decide(self.queue[0]):
                 self.queue.popleft()
+
+    def _is_abandoned(self, claim: Claim) -> bool:
+        """A call whose event loop was closed under it will never give back its room."""
+        return (loop := self.claims.get(claim)) is not None and loop.is_closed()
 
     def _decide(self, claim: Claim) -> bool:
         """Return False if it has to wait."""

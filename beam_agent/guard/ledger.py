@@ -62,7 +62,7 @@ class Ledger:
         self.limits: tuple[Allowance, ...] = parent.limits if parent else ()
         self.budgets: tuple[Allowance, ...] = parent.budgets if parent else ()
         if max_tokens is not None or max_cost_usd is not None:
-            account = self.account = RunAccount.of(suspension, spent)
+            account = self.account = RunAccount.take(suspension, spent)
             self.limits = (
                 Allowance(lambda: account, limit_of(max_tokens, max_cost_usd)),
                 *self.limits,

@@ -25,23 +25,34 @@ class RunAccount(MemoryAccount):
     _suspension: Hashable = None
 
     @staticmethod
-    def of(suspension: Hashable, spent: Amount) -> "RunAccount":
-        """Return the account that a suspended run has left here, or else a new one."""
-        left = _suspended.get(suspension) if suspension else None
-        return left or RunAccount(spent)
+    def take(suspension: Hashable, spent: Amount) -> "RunAccount":
+        """Return the account that a suspended run has left here, or else a new one.
 
-    def suspend(self, suspension: Hashable) -> None:
+        Only one resume gets it, so that a second of the same suspension doesn't pay for the first.
+        """
+        if not suspension or (left := _suspended.pop(suspension, None)) is None:
+            return RunAccount(spent)
+        left._withdraw()
+        return left
+
+    def leave(self, suspension: Hashable, checkpoint: Amount) -> None:
+        """Leave it here for a resume to take. `checkpoint` is what the run knows to be spent."""
+        self._withdraw()
         self._suspension = suspension
         _suspended[suspension] = self
+        if self.spent != checkpoint:
+            self._keep()
 
-    def resumed(self) -> None:
-        """A second resume of the same suspension doesn't pay for the first."""
+    def settle(self, claim: Claim | None, amount: Amount, watch: Watch | None = None) -> None:
+        super().settle(claim, amount, watch)
+        self._keep()
+
+    def _withdraw(self) -> None:
         suspension, self._suspension = self._suspension, None
         _suspended.pop(suspension, None)
         _charged_since.pop(suspension, None)
 
-    def settle(self, claim: Claim | None, amount: Amount, watch: Watch | None = None) -> None:
-        super().settle(claim, amount, watch)
+    def _keep(self) -> None:
         if suspension := self._suspension:
             _charged_since[suspension] = self
             if len(_charged_since) > _MOST_KEPT:

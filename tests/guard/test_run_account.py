@@ -6,10 +6,11 @@ import random
 
 import pytest
 
-from beam_agent import Agent, Guardrails, Reply, Run, Usage, tool
+from beam_agent import Agent, Budget, Guardrails, ModelError, Reply, Run, Usage, tool
 from beam_agent.models import Prices
 from beam_agent.pipeline import Pipeline, Stage
 from beam_agent.testing import FunctionModel, call
+from tests.support.checks import python
 
 LIMITS = {
     "tokens": Guardrails(max_total_tokens=10_000, max_iterations=999, max_tool_calls=999),
@@ -142,3 +143,44 @@ async def test_the_limit_holds_through_any_number_of_suspensions(seed):
     children = await asyncio.gather(*office.tasks)
     assert run.rejection and all(child.ok or child.rejection for child in children)
     assert office.billed <= 10_000
+
+
+async def test_nor_does_one_that_goes_on_beside_it():
+    office = Office(LIMITS["tokens"], 0, ["refund", *["work"] * 999])
+    suspended = await office.agent.run("go")
+    runs = await asyncio.gather(office.approve(suspended), office.approve(suspended))
+    assert all(run.usage.total_tokens > 9_000 for run in runs)
+
+
+async def test_a_resume_that_is_refused_by_its_provider_leaves_the_childs_spending_too():
+    def refuse(request):
+        raise ModelError("invalid_request", "no")
+
+    office = Office(LIMITS["tokens"], 30, ["start nap refund", *["work"] * 999])
+    suspended = await office.agent.run("go")
+    await office.tasks.pop()
+    assert not (await office.approve(suspended, model=FunctionModel(refuse))).ok
+    gc.collect()
+    assert (await office.approve(suspended)).rejection and office.billed <= 10_000
+
+
+def resume_after_closing_the_loop(children, shared):
+    pauses = iter([0, 60])
+    limits = Guardrails(max_total_tokens=None if shared else 10_000, max_execution_time_ms=20_000)
+    options = {"budget": Budget(max_tokens=10_000)} if shared else {}
+    office = Office(limits, 1, ["start " * children + "nap refund"], lambda: next(pauses, 0))
+    loop = asyncio.new_event_loop()
+    suspended = loop.run_until_complete(office.agent.run("go", **options))
+    loop.close()
+    return asyncio.run(office.approve(suspended, **options)).answer
+
+
+@pytest.mark.parametrize("children", [1, 3])
+@pytest.mark.parametrize("shared", [False, True])
+def test_calls_whose_loop_was_closed_keep_no_room(children, shared):
+    """It has a process of its own, since asyncio complains of such tasks when they are freed."""
+    done = python(f"""
+        from tests.guard.test_run_account import resume_after_closing_the_loop
+        print(resume_after_closing_the_loop({children}, {shared}))
+    """)
+    assert done.stdout == "done\n", done.stderr

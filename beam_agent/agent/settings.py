@@ -10,9 +10,11 @@ from .._generics import Deps, Output
 from ..guard.budget import Budget, Budgets, check_budgets
 from ..guard.hooks import Hook, wants_context
 from ..guard.limits import Guardrails
+from ..guard.turn import ModelContext
 from ..messages import Message
 from ..models.policies import Policy, Route, Router
 from ..models.protocol import Model, OutputSchema, ProviderTool
+from ..tools.context import ToolContext
 from ..tools.tool import Toolbox, Toolset
 from .callbacks import Instructions, ModelHook, ToolHook, Verifier
 from .compression import Compressor
@@ -118,10 +120,10 @@ class Settings:
         # Its parameter's name says nothing, since people also call an answer's sources `context`.
         put(
             "_verifier_wants_context",
-            self.verifier and wants_context(self.verifier, 1, by_name=False),
+            self.verifier and wants_context(self.verifier, ToolContext, after=1, by_name=False),
         )
-        put("_model_hooks", list(map(Hook.of, self.model_hooks)))
-        put("_tool_hooks", list(map(Hook.of, self.tool_hooks)))
+        put("_model_hooks", [Hook.of(each, ModelContext) for each in self.model_hooks])
+        put("_tool_hooks", [Hook.of(each, ToolContext) for each in self.tool_hooks])
 
     def _request_fields(self) -> dict[str, Any]:
         more: dict[str, Any] = {}

@@ -1,17 +1,16 @@
 """Functions that stand in front of a model turn or a tool call, and may change or refuse it."""
 
 import inspect
-import re
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
+from .._callables import asks_for, hint_of, layers, parameters
 from ..telemetry import takes
 from .callbacks import Callbacks
 
 Proceed = Callable[[Any], Awaitable[Any]]
-_CONTEXT_TYPES = re.compile(r"\b(Tool|Model|Foreign)Context\b")
 
 
 class Hook(NamedTuple):
@@ -22,30 +21,37 @@ class Hook(NamedTuple):
     """Whether it is the runtime's own, so that its time is overhead."""
 
     @staticmethod
-    def of(function: Callable[..., Any]) -> "Hook":
+    def of(function: Callable[..., Any], context: type) -> "Hook":
         if not callable(function) or not (takes(function, 2) or takes(function, 3)):
             raise TypeError(
                 f"a hook takes (request or call, proceed[, context]), unlike {function!r}"
             )
         inner = getattr(function, "func", function)
         name = getattr(inner, "__name__", type(inner).__name__)
-        return Hook(function, name, wants_context(function, after=2), ours=False)
+        return Hook(function, name, wants_context(function, context, after=2), ours=False)
 
 
-def wants_context(function: Callable[..., Any], after: int, by_name: bool = True) -> bool:
-    """Say whether the function takes a context after so many arguments.
+def wants_context(
+    function: Callable[..., Any], kind: type, after: int, by_name: bool = True
+) -> bool:
+    """Say whether the function takes a context of this kind after so many arguments.
 
-    A parameter with a default is its own setting, unless it has our type or is named `context`.
+    A parameter with a default is its own setting, unless it has that type or is named `context`.
     """
     if not takes(function, after + 1):
         return False
     if not takes(function, after):
         return True
-    with suppress(ValueError, IndexError):  # Some built-ins have no signature.
-        parameter = list(inspect.signature(function).parameters.values())[after]
-        is_typed = _CONTEXT_TYPES.search(str(parameter.annotation))
-        return bool(is_typed) or (by_name and parameter.name == "context")
-    return False
+    try:
+        parameter = parameters(function)[after]
+    except (ValueError, IndexError):  # Some built-ins have no signature.
+        return False
+    if by_name and parameter.name == "context":
+        return True
+    try:
+        return asks_for(hint_of(layers(function)[-1], parameter), kind)
+    except Exception:  # A hint in quotes may be any text, or name what only a type checker sees.
+        return kind.__name__ in str(parameter.annotation)
 
 
 Review = Callable[[Hook, Any, bool], Any]

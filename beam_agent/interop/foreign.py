@@ -106,7 +106,7 @@ class ForeignAgent(Agent[Deps, Output]):
                     raise ValueError(_not_ours(each.name))
         super().__post_init__()
         object.__setattr__(self, "_route", plan(self.policies))
-        object.__setattr__(self, "_wants_context", wants_context(function, after=1))
+        object.__setattr__(self, "_wants_context", wants_context(function, ForeignContext, after=1))
 
     def __repr__(self) -> str:
         return f"ForeignAgent(name={self.name!r})"

@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from .. import _callables
 from .._runtime.threads import invoke
-from . import callables
 from .context import ToolContext
 
 
@@ -23,7 +23,7 @@ class ApprovalRule:
         self._function = function
         self._context = context_parameter or (None if "context" in (names or ()) else "context")
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        bound, own = callables.bound_keywords(function), callables.parameters(function)
+        bound, own = _callables.bound_keywords(function), _callables.parameters(function)
         self._takes_all = any(each.kind is each.VAR_KEYWORD for each in own)
         wanted = [p for p in own if p.kind is not p.VAR_KEYWORD and p.name not in bound]
         self._names = {each.name for each in wanted}

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NotRequired, Required, Union, get_args, get_o
 import docstring_parser
 from pydantic.fields import FieldInfo
 
-from .callables import body, layers
+from .._callables import body, layers
 
 _OTHER_HEADINGS = re.compile(r"^(?:Keyword Arg(?:ument)?s|Other Parameters):$", re.MULTILINE)
 # A line and those indented under it, if it starts as a parameter's entry does in any style.

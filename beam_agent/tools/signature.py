@@ -2,18 +2,16 @@
 
 import functools
 import inspect
-import typing
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Annotated, Any, NotRequired
 
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, with_config
 from pydantic.fields import FieldInfo
 from typing_extensions import TypedDict
 
-from .. import _json
+from .. import _callables, _json
 from ..models.protocol import ToolSpec
-from . import callables, descriptions
+from . import descriptions
 from .context import ToolContext
 from .decoding import decoded
 from .schemas import Schema, portable
@@ -46,10 +44,10 @@ class Signature:
         self.parse: Callable[[Any], dict[str, Any]]
         doc = descriptions.docstring(function)
         # What a partial has bound is the application's to decide, never the model's.
-        bound = callables.bound_keywords(function)
+        bound = _callables.bound_keywords(function)
         if schema is None:
-            inner = callables.layers(function)[-1]
-            parameters = callables.parameters(function)
+            inner = _callables.layers(function)[-1]
+            parameters = _callables.parameters(function)
             doc, notes = descriptions.split(doc, _all_names(inner, parameters))
             unbound = [each for each in parameters if each.name not in bound]
             validator = _compile(name, self._fields(name, inner, unbound, notes))
@@ -71,7 +69,7 @@ class Signature:
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise TypeError(f"the tool {tool!r} can't be given {name!r} by name")
             hint = _resolve(tool, inner, parameter)
-            if any((typing.get_origin(h) or h) is ToolContext for h in (hint, *_options(hint))):
+            if _callables.asks_for(hint, ToolContext):
                 self.context_parameter = name
             else:
                 fields[name] = _field(hint, parameter.default, notes.get(name))
@@ -90,25 +88,16 @@ def _parse_untyped(schema: Schema, text: str) -> dict[str, Any]:
 
 def _all_names(inner: Any, parameters: list[inspect.Parameter]) -> set[str]:
     """Name the parameters, including any that a partial has bound, to cut from the docstring."""
-    code = getattr(callables.body(inner), "__code__", None)
+    code = getattr(_callables.body(inner), "__code__", None)
     positional = code.co_varnames[: code.co_argcount] if code else ()
     return {*positional, *(each.name for each in parameters)}
 
 
 def _resolve(tool: str, inner: Any, parameter: inspect.Parameter) -> Any:
-    """Resolve one hint alone, so that a bad one on the result or a bound parameter does no harm."""
-    if parameter.annotation is parameter.empty:
-        return Any
-    holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
     try:
-        hints = typing.get_type_hints(holder, callables.namespace(inner), include_extras=True)
+        return _callables.hint_of(inner, parameter)
     except NameError as error:
         raise TypeError(f"the tool {tool!r} has no type for {parameter.name!r}: {error}") from None
-    return hints["hint"]
-
-
-def _options(hint: Any) -> tuple[Any, ...]:
-    return typing.get_args(hint) if type(None) in typing.get_args(hint) else ()
 
 
 def _field(hint: Any, default: Any, note: str | None) -> Any:

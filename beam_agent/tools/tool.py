@@ -8,12 +8,12 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict, Unpack, overload, runtime_checkable
 
+from .._callables import body, layers, parameters
 from .._checks import check_number
 from .._runtime.threads import is_async
 from .._text import LONGEST_TOOL_NAME, plain_name
 from ..models.protocol import ToolSpec
 from .approval_rule import ApprovalRule
-from .callables import body, layers, parameters
 
 if TYPE_CHECKING:
     from .signature import Signature

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -877,3 +878,32 @@ async def test_an_optional_parameter_gets_the_context_by_its_type():
     model = ScriptedModel([call("add", a=1, b=2), "3"])
     agent = Agent(model, tools=[add], model_hooks=[of_a_model], tool_hooks=[of_a_tool])
     assert (await agent.run("go", deps="mine")).ok and got == ["mine"] * 3
+
+
+Mine = ToolContext[str]
+
+
+async def test_a_context_is_known_by_what_its_hint_means():
+    got = []
+
+    async def aliased(call, proceed, ctx: "Mine | None" = None):
+        got.append(ctx.deps)
+        return await proceed(call)
+
+    async def with_a_setting(call, proceed, allows: Callable[[ToolContext], str] = repr):
+        got.append(allows)
+        return await proceed(call)
+
+    async def unresolved(call, proceed, ctx: "elsewhere.ToolContext | None" = None):  # noqa: F821
+        got.append(ctx.deps)
+        return await proceed(call)
+
+    def verifier(answer, ctx: "Mine | None" = None):
+        return ctx.deps == "mine"
+
+    model, hooks = (
+        ScriptedModel([call("add", a=1, b=2), "3"]),
+        [aliased, with_a_setting, unresolved],
+    )
+    agent = Agent(model, tools=[add], tool_hooks=hooks, verifier=verifier)
+    assert (await agent.run("go", deps="mine")).ok and got == ["mine", repr, "mine"]

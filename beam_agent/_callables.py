@@ -1,9 +1,10 @@
-"""What lies under a partial, a bound method or a decorator."""
+"""What lies under a partial, a bound method or a decorator, and what its parameters are."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, get_args, get_origin, get_type_hints
 
 
 def layers(function: Callable[..., Any]) -> list[Any]:
@@ -39,7 +40,21 @@ def parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     return list(inspect.signature(function).parameters.values())
 
 
-def namespace(inner: Any) -> dict[str, Any]:
+def hint_of(inner: Any, parameter: inspect.Parameter) -> Any:
+    """Resolve one hint alone, so that a bad one on the result or a bound parameter does no harm."""
+    if parameter.annotation is parameter.empty:
+        return Any
+    holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
+    return get_type_hints(holder, _namespace(inner), include_extras=True)["hint"]
+
+
+def asks_for(hint: Any, kind: type) -> bool:
+    """Say whether a hint is this class, with or without type arguments, or an optional one."""
+    options = get_args(hint) if type(None) in get_args(hint) else ()
+    return any((get_origin(each) or each) is kind for each in (hint, *options))
+
+
+def _namespace(inner: Any) -> dict[str, Any]:
     """Return the names that a hint in quotes may use: its module's, and its class's own classes."""
     function = inner if inspect.isclass(inner) else inspect.unwrap(body(inner))
     names = getattr(function, "__globals__", None) or vars(inspect.getmodule(inner))

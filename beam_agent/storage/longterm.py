@@ -1,16 +1,12 @@
 """Named values that each key of a keyed agent keeps from one job to the next, and their journal.
 
 One launch's entries for one key form a chain, each naming its parent. The store's `Tip` for a chain
-is the last entry whose writes are in the values. Entries on any other branch are marked `undone`,
-whether they were taken back or are waiting to stand. Calls under way at once share transactions.
-
-The table of tips has two more kinds of row. A chain's counter has its count in `step`. An owner's
-row is its lock, and its `entry_id` names the chain and the entry that are waiting to stand, if any.
+is the last entry whose writes are in the values. The table of tips also has each chain's counters,
+as rows whose `step` is the count. Calls under way at once share their transactions.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from enum import Enum, auto
 from hashlib import sha256
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -28,6 +24,7 @@ from sqlalchemy import (
     delete,
     func,
     select,
+    update,
 )
 
 from .. import _json
@@ -78,24 +75,20 @@ Values = Mapping[str, Value | None]
 """By name. None stands for a name that has no value."""
 
 Tip = tuple[int, str]
-"""How many entries a chain has, and the id of the last.
-
-A chain with no entries has a random id instead, for the last bundle that took input and made none.
-"""
+"""How many entries a chain has, and the id of the last."""
 
 EMPTY: Tip = 0, ""
-
 _NONE: Mapping[str, Any] = MappingProxyType({})
 
 
 class Entry(NamedTuple):
-    """One activation's dealings with long-term memory. `before` has the values it replaced.
+    """One activation's dealings with long-term memory. `before` is filled in as it is stored.
 
     A retry knows it by its `parent` and `work`, and another launch by its `alias`. If the
     activation wrote, `events` has their digests. An entry that isn't `whole` only ticks off an
     event that had written before. `counted` is a counter that the entry raised, and its count
-    before. `built_ms` is when the pipeline that stored it was built, and `redone` says that it has
-    stood and been undone. Until it stands, `before` lacks the names that it wrote without reading.
+    before. `built_ms` is when the pipeline that stored it was built, and `redone` says that it had
+    been undone before that.
     """
 
     id: str
@@ -140,43 +133,30 @@ class Found(NamedTuple):
 
 
 class Fork(NamedTuple):
-    """What only the `stored` tip has and what only the job's has, newest first, with the values."""
+    """What only the store's tip has and what only the job's has, newest first, and their values."""
 
-    stored: Tip
     undo: list[Entry]
     redo: list[Entry]
     values: Values
 
 
 class Commit(NamedTuple):
-    """Sets the `restored` values and applies the `entries`, if nothing `seen` has changed since.
+    """Sets the `restored` values and adds the `entries`, if nothing `seen` has changed since.
 
-    `unapplied` entries stand as well, but change no value, and `undone` ones don't stand. A
-    `lasting` tip outlives its entries, so that state of any age can be seen to be behind it.
-
-    `waiting` is the id of an entry that is to stand soon. Until it does, another chain's commit
-    changes none of the owner's values, unless the wait has outlasted that commit's `patience_ms`.
+    `undone` has the ids of the entries that the restoring takes back. A `lasting` tip outlives its
+    entries, so that state of any age can be seen to be behind it.
     """
 
     owner: str
     chain: str
     seen_tip: Tip
+    seen: Values
+    restored: Values
+    undone: Sequence[str]
+    entries: Sequence[Entry]
+    counts: Mapping[str, int]
     tip: Tip
-    lasting: bool = False
-    seen: Values = _NONE
-    restored: Values = _NONE
-    entries: Sequence[Entry] = ()
-    unapplied: Sequence[Entry] = ()
-    undone: Sequence[Entry] = ()
-    counts: Mapping[str, int] = _NONE
-    waiting: str = ""
-    patience_ms: int | None = None
-
-
-class Verdict(Enum):
-    APPLIED = auto()
-    OUTDATED = auto()
-    TOO_SOON = auto()
+    lasting: bool
 
 
 _FOR_GOOD_MS = 2**62
@@ -198,10 +178,7 @@ _STANDING = select(journal).where(
     journal.c.alias.in_(bindparam("ids", expanding=True)), ~journal.c.undone
 )
 _BY_ID = select(journal).where(journal.c.id.in_(bindparam("ids", expanding=True)))
-
-
-def last_entry(tip: Tip) -> Tip:
-    return tip if tip[0] else EMPTY
+_MARK = update(journal).where(journal.c.id == bindparam("of")).values(undone=True)
 
 
 def look_up(queries: Sequence[Query], connection: Connection) -> list[Found]:
@@ -227,123 +204,87 @@ def look_up(queries: Sequence[Query], connection: Connection) -> list[Found]:
     return list(map(answer, queries))
 
 
-def find_fork(
-    owner: str, chain: str, own: Tip, unstored: Sequence[Entry], connection: Connection
-) -> Fork | None:
-    """Walk back from the stored tip and from `own` to the entry that they share.
+def find_fork(owner: str, chain: str, stored: Tip, own: Tip, connection: Connection) -> Fork | None:
+    """Walk back from both tips to the entry that they share.
 
-    Return None if entries between them have expired. If the stored tip has too, the key has only
-    been idle, and there is no fork.
+    Return None if entries between them have expired. But where the tip has too, or both have got as
+    far, as when a stale worker repeats a bundle, the key has only been idle and nothing is done.
     """
-    stored = _tips(connection, [chain]).get(chain, EMPTY)
-    ends, paths = [last_entry(stored), own], (list[Entry](), list[Entry]())
-    was_undone = select(journal.c.undone).where(journal.c.id == own[1])
-    if ends[0] == EMPTY and not unstored and not connection.scalar(was_undone):
-        return Fork(stored, [], [], {})
     ours = select(journal.c.entry).where(journal.c.chain == chain)
-    newer = connection.scalars(ours.where(journal.c.step > min(ends)[0]))
-    known = {entry.id: entry for entry in (*map(_decode, newer), *unstored)}
+    was_undone = select(journal.c.undone).where(journal.c.id == own[1])
+    if stored == EMPTY and not connection.scalar(was_undone):
+        return Fork([], [], {})
+    newer = connection.scalars(ours.where(journal.c.step > min(stored, own)[0]))
+    known = {entry.id: entry for entry in map(_decode, newer)}
+    ends, paths = [stored, own], (list[Entry](), list[Entry]())
     while ends[0] != ends[1]:
         side = ends.index(max(ends))
         if (id := ends[side][1]) not in known:
             if (older := connection.scalar(ours.where(journal.c.id == id))) is None:
-                return None
+                return None if stored[0] != own[0] or paths[0] else Fork([], [], {})
             known[id] = _decode(older)
         paths[side].append(known[id])
         ends[side] = known[id].step - 1, known[id].parent
     names = {name for path in paths for entry in path for name in entry.writes}
     loaded = _load(connection, ((owner, name) for name in names))
-    return Fork(stored, *paths, {name: loaded.get((owner, name)) for name in names})
+    return Fork(*paths, {name: loaded.get((owner, name)) for name in names})
 
 
-def commit(commits: Sequence[Commit], connection: Connection) -> list[Verdict]:
-    """Apply each commit whole, or not at all."""
-    locked = _lock(connection, commits)
+def age_ms(entry_id: str, connection: Connection) -> int | None:
+    """Return how long ago an entry was stored, by the database's clock."""
+    age = now_ms() + KEEP_MS - journal.c.keep_until_ms
+    return connection.scalar(select(age).where(journal.c.id == entry_id))
+
+
+def commit(commits: Sequence[Commit], connection: Connection) -> list[bool]:
+    """Apply each commit whole, or not at all, and say which were applied."""
+    _lock(connection, commits)
+    found = _tips(connection, [each.chain for each in commits])
     stored = _load(connection, ((each.owner, name) for each in commits for name in _names(each)))
     values: dict[tuple[str, str], Value | None] = dict(stored)
-    moved: dict[str, Tip] = {}
-    lasting: set[str] = set()
-    rows: dict[str, dict[str, Any]] = {}
-    verdicts = []
+    moved: dict[str, dict[str, Any]] = {}
+    lasting: dict[str, dict[str, Any]] = {}
+    applied, rows, marks = [], {}, []
     for each in commits:
         owner, chain = each.owner, each.chain
-        verdicts.append(_judge(each, locked, values))
-        if verdicts[-1] is not Verdict.APPLIED:
+        seen = (name for name in _names(each) if name in each.seen)
+        same = all(values.get((owner, name)) == each.seen[name] for name in seen)
+        applied.append(same and found[chain] == each.seen_tip)
+        if not applied[-1]:
             continue
         values |= {(owner, name): value for name, value in each.restored.items()}
-        rows |= {entry.id: _row(chain, entry, undone=True) for entry in each.undone}
-        rows |= {entry.id: _row(chain, entry) for entry in each.unapplied}
+        marks += [{"of": id} for id in each.undone]
+        moved |= {id: {"id": id, "step": n, "entry_id": ""} for id, n in each.counts.items()}
         for entry in each.entries:
             before = {name: values.get((owner, name)) for name in entry.writes}
             values |= {(owner, name): Value(text, chain) for name, text in entry.writes.items()}
             rows[entry.id] = _row(chain, entry._replace(before=before))
-        changed = _tips_after(each, locked)
-        locked |= {id: _Locked(tip, age_ms=0) for id, tip in changed.items()}
-        moved |= changed
-        lasting |= {chain} if each.lasting else set()
+        found[chain] = step, id = each.tip
+        (lasting if each.lasting else moved)[chain] = {"id": chain, "step": step, "entry_id": id}
     _store_values(connection, {at: new for at, new in values.items() if new != stored.get(at)})
-    _upsert(connection, journal, list(rows.values()), keep_until_ms=now_ms() + KEEP_MS)
-    for ids, until in (lasting, _FOR_GOOD_MS), (moved.keys() - lasting, now_ms() + KEEP_MS):
-        new = [{"id": id, "step": n, "entry_id": e} for id, (n, e) in moved.items() if id in ids]
-        _upsert(connection, tips, new, keep_until_ms=until)
+    if marks:
+        connection.execute(_MARK, marks)
+    _upsert(connection, tips, list(lasting.values()), keep_until_ms=_FOR_GOOD_MS)
+    for table, changed in (journal, rows), (tips, moved):
+        _upsert(connection, table, list(changed.values()), keep_until_ms=now_ms() + KEEP_MS)
     sweep_sometimes(connection, journal, 2 * len(rows))
-    sweep_sometimes(connection, tips, 2 * len(moved))
-    return verdicts
-
-
-class _Locked(NamedTuple):
-    """A row of the table of tips, and how long ago it was set, by the database's clock."""
-
-    tip: Tip
-    age_ms: int
-
-
-def _judge(
-    commit: Commit, locked: Mapping[str, _Locked], values: Mapping[tuple[str, str], Value | None]
-) -> Verdict:
-    names, tip = _names(commit), locked[commit.chain].tip
-    same = all(values.get((commit.owner, n)) == commit.seen[n] for n in names if n in commit.seen)
-    if not same or tip != commit.seen_tip:
-        return Verdict.OUTDATED
-    (_, waiting), age_ms = locked[_lock_id(commit.owner)]
-    if names and waiting and not waiting.startswith(commit.chain) and commit.patience_ms:
-        return Verdict.TOO_SOON if age_ms < commit.patience_ms else Verdict.APPLIED
-    return Verdict.APPLIED
-
-
-def _tips_after(commit: Commit, locked: Mapping[str, _Locked]) -> dict[str, Tip]:
-    """Return the rows that a commit changes in the table of tips."""
-    changed = {id: (count, "") for id, count in commit.counts.items()}
-    if commit.tip != commit.seen_tip:
-        changed[commit.chain] = commit.tip
-    lock = _lock_id(commit.owner)
-    waiting = locked[lock].tip[1].partition(" ")[2]
-    if commit.waiting and _names(commit):
-        changed[lock] = 0, f"{commit.chain} {commit.waiting}"
-    elif waiting and any(entry.id == waiting for entry in (*commit.entries, *commit.unapplied)):
-        changed[lock] = EMPTY
-    return changed
+    sweep_sometimes(connection, tips, 2 * (len(moved) + len(lasting)))
+    return applied
 
 
 def _names(commit: Commit) -> set[str]:
     return {*commit.restored, *(name for entry in commit.entries for name in entry.writes)}
 
 
-def _lock_id(owner: str) -> str:
-    return sha256(owner.encode()).hexdigest()
-
-
-def _lock(connection: Connection, commits: Sequence[Commit]) -> dict[str, _Locked]:
-    """Hold each chain's row, and its owner's, which keeps other jobs out as well."""
-    ids = {id for each in commits for id in (each.chain, _lock_id(each.owner))}
+def _lock(connection: Connection, commits: Sequence[Commit]) -> None:
+    """Hold each chain's row, and one named after its owner, which keeps other jobs out as well."""
+    ids = {id for each in commits for id in (each.chain, sha256(each.owner.encode()).hexdigest())}
     insert = upsert(connection.dialect.name, tips).values(
         step=0, entry_id="", keep_until_ms=now_ms() + KEEP_MS
     )
     touch = insert.on_conflict_do_update(index_elements=["id"], set_={"step": tips.c.step})
-    returning = touch.returning(*tips.c, now_ms())
     # In one order, so that two writers can't deadlock.
-    rows = connection.execute(returning, [{"id": id} for id in sorted(ids)])
-    return {id: _Locked((step, last), now + KEEP_MS - end) for id, step, last, end, now in rows}
+    connection.execute(touch.returning(tips.c.id), [{"id": id} for id in sorted(ids)])
 
 
 def _tips(connection: Connection, chains: Sequence[str]) -> dict[str, Tip]:
@@ -403,12 +344,12 @@ def _value(row: Any) -> Value:
     return Value(row.value.decode(), row.writer)
 
 
-def _row(chain: str, entry: Entry, undone: bool = False) -> dict[str, Any]:
+def _row(chain: str, entry: Entry) -> dict[str, Any]:
     before = {name: value and list(value) for name, value in entry.before.items()}
     maps = {"reads": dict(entry.reads), "writes": dict(entry.writes), "before": before}
     encoded = _json.dumps({"version": FORMAT_VERSION, **entry._asdict(), **maps})
     columns = {"id": entry.id, "chain": chain, "step": entry.step, "alias": entry.alias}
-    return columns | {"undone": undone, "entry": encoded}
+    return columns | {"undone": False, "entry": encoded}
 
 
 def _decode(stored: bytes) -> Entry:

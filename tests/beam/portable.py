@@ -8,7 +8,6 @@ record leaves a step behind that step's output watermark.
 import copy
 import uuid
 from collections import Counter, defaultdict
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from types import SimpleNamespace
@@ -158,7 +157,6 @@ class Job:
         self.traffic, self.bundles = Counter(), 0
         self.chance = None  # A `Random` reorders input, and cuts it into bundles anywhere.
         self.failure_rate = 0  # The share of bundles that are rolled back once they have run.
-        self.holds_shuffles = False  # Records wait in each `Reshuffle`, for `release`.
         self.update(build)
 
     def update(self, build, *flags):
@@ -210,25 +208,6 @@ class Job:
     def restore(self, snapshot):
         self.stored, self.records = copy.deepcopy(snapshot)
 
-    @contextmanager
-    def stale_worker(self, snapshot):
-        """Run bundles from earlier state, and then discard their state and all their outputs."""
-        committed, settings = self.snapshot(), (self.watermark, self.holds_shuffles)
-        self.restore(snapshot)
-        self.watermark, self.holds_shuffles = START_MS, True
-        yield self
-        self.restore(committed)
-        self.watermark, self.holds_shuffles = settings
-
-    def release(self):
-        """Deliver the held records. By `chance`, only some, in any order, and again later."""
-        for node in (each for each in self.steps if isinstance(each.transform, beam.Reshuffle)):
-            held = self.stored[node.full_label].pending
-            if self.chance:
-                held = self.chance.sample(held, self.chance.randint(0, len(held)))
-            self._pass_through(node, held)
-        return self
-
     def fire_stray(self, id, told_ms):
         """Call a timer that isn't due, and leave it set."""
         node = next(node for node in self.steps[::-1] if _is_stateful(node))
@@ -247,8 +226,6 @@ class Job:
         holds = [hold for _, hold in stored.timers.values()]
         holds += [_ms(each.timestamp) for each in stored.pending]
         stored.watermark = max(stored.watermark, min([upstream, *holds]))
-        if self.holds_shuffles and isinstance(node.transform, beam.Reshuffle):
-            return False
         if not _is_stateful(node):
             moved, stored.released_at = upstream > stored.released_at, upstream
             ready = stored.pending if moved or not self.habits.stages_need_the_watermark else []

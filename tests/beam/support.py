@@ -5,7 +5,6 @@ import pickle
 import uuid
 from collections import Counter, defaultdict
 from dataclasses import replace
-from functools import partial
 from types import SimpleNamespace
 
 import apache_beam as beam
@@ -15,12 +14,9 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.testing.test_stream import TestStream
 
 from beam_agent import Usage
-from beam_agent._runtime.bridge import run_sync
 from beam_agent.beam import AgentConfig, Approval, RunAgent, RunEffector, RunGoals, ToolResult
 from beam_agent.beam.keyed.lanes import Lane, Lanes
-from beam_agent.beam.keyed.launches import Build
 from beam_agent.beam.keyed.machine import next_tick_ms
-from beam_agent.beam.keyed.settling import Claim, settle
 from beam_agent.beam.keyed.state import Answered, Arrival, KeyState, Tick
 from beam_agent.beam.pickling import dumps
 from beam_agent.testing import FunctionModel
@@ -186,8 +182,6 @@ class Key:
             for name, value in effects.tally.samples:
                 self.samples[name].append(value)
         self.state = lane.state
-        for claim in map(Claim.from_bytes, self._lanes.claims):
-            run_sync(partial(settle, self.config.store, claim, Build()))
 
 
 def streaming(agent, windows=None, effector=None, options=None, **settings):

@@ -1,11 +1,13 @@
 """Long-term memory holds what the committed activations made of it, whatever was rolled back."""
 
+import asyncio
 import copy
 import os
 import random
+import sys
+import time
 import uuid
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass
 
 import apache_beam as beam
@@ -15,8 +17,7 @@ from apache_beam.transforms.window import FixedWindows
 
 from beam_agent.beam import AgentConfig, Complete, RunAgent, Suspend, ToolResult
 from beam_agent.beam.faults import JobFault
-from beam_agent.beam.keyed.rewinding import Conflict
-from beam_agent.storage import Store, longterm
+from beam_agent.storage import longterm
 from beam_agent.storage.expiry import KEEP_MS
 from beam_agent.storage.schema import now_ms
 
@@ -31,8 +32,6 @@ async def bookkeeper(ctx):
     if not ctx.resumed and ctx.events[0] % 7 == 0:
         ctx.act("check")
         return Suspend()
-    if (ctx.events[0] + ctx.seq) % 6 == 0:
-        return Complete()
     found = await ctx.longterm.search()
     name = "abc"[sum(ctx.events) % 3]
     assert await ctx.longterm.load(name) == found.get(name)
@@ -72,18 +71,6 @@ class Order:
     items: set
 
 
-class Counted:
-    loads = 0
-
-    def __reduce__(self):
-        return _load_counted, ()
-
-
-def _load_counted():
-    Counted.loads += 1
-    return Counted()
-
-
 # The order of a set of strings changes with the process, as that of these sets does with theirs.
 EQUAL_EVENTS = {
     "set": (Order({1, 9}), Order({9, 1})),
@@ -114,7 +101,6 @@ def history(seed, store):
     build = streaming(bookkeeper, store=store, longterm_namespace=namespace, **settings)
     job = Job(chance.choice(["flink", "dataflow"]), build)
     job.chance, job.failure_rate = chance, 0.3
-    job.holds_shuffles, checkpoints = chance.random() < 0.7, []
 
     def send(numbers):
         for number in numbers:
@@ -122,41 +108,25 @@ def history(seed, store):
             job.send(("ab"[number % 4 == 0], number), at_ms=at_ms, settle=False)
         job.settle()
 
-    def meanwhile(draining=False):
-        """Replaced workers go on from any earlier state, with any input that was still to come."""
-        job.release()
-        while chance.random() < 0.4:
-            checkpoint, to_come = chance.choice(checkpoints)
-            with job.stale_worker(checkpoint):
-                count = chance.randint(1, min(5, len(to_come)))
-                send(chance.sample(to_come, count) if chance.random() < 0.5 else to_come[:count])
-                if draining and chance.random() < 0.5:
-                    job.drain()
-            job.release()
-
     for first in range(0, 15, 5):
         numbers, checkpoint = list(range(first, first + 5)), job.snapshot()
         for _ in range(chance.randint(0, 2)):  # Many bundles are rolled back together.
             send(chance.sample(numbers, chance.randint(1, 5)))
-            job.release().restore(checkpoint)
+            job.restore(checkpoint)
             if chance.random() < 0.5:  # It was a savepoint, and the job is built anew.
                 job.update(build)
-        cut = chance.randint(1, 4)
-        for part in numbers[:cut], numbers[cut:]:
-            checkpoints.append((job.snapshot(), range(part[0], 15)))
-            meanwhile()
-            send(part)
+        send(numbers)
+        if chance.random() < 0.4:  # A worker that has been replaced goes on from older state.
+            committed = job.snapshot()
+            job.restore(checkpoint)
+            send(chance.sample(numbers, 3))
+            job.restore(committed)
         for intent in job.values("intents")[-1:]:
             job.send(
                 (intent.key, ToolResult(intent.intent_id)), at_ms=job.records["intents"][-1].ms
             )
-    meanwhile(draining=True)
-    job.drain()
-    meanwhile(draining=True)
-    job.holds_shuffles = False
-    job.settle()
-    meanwhile(draining=True)
-    return job, namespace
+    job.send(("a", ToolResult("last")), ("b", ToolResult("last")))
+    return job.drain(), namespace
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
@@ -166,17 +136,17 @@ def test_each_activation_reads_what_the_committed_ones_before_it_wrote(store_url
     assert len(job.values("output")) >= 2
     for key in "ab":
         expected = {}
-        reports = [report for each, report in job.values("output") if each == key and report]
+        reports = [report for each, report in job.values("output") if each == key]
         for found, writes in sorted(reports, key=lambda report: report[1]["n"]):
             assert found == expected
             expected |= writes
         assert stored(store_url, key, namespace) == expected
 
 
-def history_beside_another_job(seed, store, late_claims):
-    """Check each launch of a job whose key another job writes to, at any time."""
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_each_event_writes_once_through_reruns_and_beside_another_job(store_url, seed):
     chance, namespace = random.Random(seed), uuid.uuid4().hex
-    shared = {"store": store, "longterm_namespace": namespace}
+    shared = {"store": store_url, "longterm_namespace": namespace}
     job_id, numbers, foreign = chance.choice([None, "daily"]), chance.choices(range(5), k=9), []
     windows = chance.choice([None, beam.WindowInto(FixedWindows(1000))])
 
@@ -186,49 +156,26 @@ def history_beside_another_job(seed, store, late_claims):
 
     def send(events):
         job.send(*(("k", number) for number in events)).wait(chance.choice([0, 1000]), idle=True)
-        if chance.random() < (0.15 if late_claims else 0.4):
+        if chance.random() < 0.4:
             foreign.append(100 + len(foreign))
-            let_a_minute_pass(store)
             Key(tally, AgentConfig(**shared)).send(foreign[-1])
 
-    def run_stale_workers():
-        while chance.random() < 0.3:
-            savepoint, to_come = chance.choice(savepoints)
-            with job.stale_worker(savepoint), suppress(Conflict):
-                send(chance.sample(to_come, chance.randint(1, len(to_come))))
-
-    for count in (chance.randint(5, 9), 9, 9) if job_id else (9,):
+    for count in (chance.randint(1, 9), 9, 9) if job_id else (9,):
         job, events = Job(chance.choice(["flink", "dataflow"]), build()), numbers[:count]
-        job.chance, job.failure_rate, job.holds_shuffles = chance, 0.3, late_claims
+        job.chance, job.failure_rate = chance, 0.3
         chance.shuffle(events)
-        savepoints = []
-        for first, part in (0, events[:4]), (4, events[4:]):
-            savepoints.append((savepoint := job.snapshot(), events[first:]))
+        for part in events[:4], events[4:]:
+            savepoint = job.snapshot()
             for _ in range(chance.randint(0, 2)):
                 send(chance.sample(part, chance.randint(0, len(part))))
-                job.release().restore(savepoint)
+                job.restore(savepoint)
                 job.update(build())
-            run_stale_workers()
             send(part)
-            job.release()
-        job.holds_shuffles = False
         errors = job.drain().values("errors")
-        run_stale_workers()
         assert {error.reason for error in errors} <= {"already_written"}
         told = [*(batch for _, batch in job.values("output")), *(each.events for each in errors)]
         assert Counter(event for batch in told for event in batch) == Counter(events)
-        assert sorted(stored(store, "k", namespace)["all"]) == sorted(events + foreign)
-
-
-@pytest.mark.parametrize("seed", range(SEEDS))
-def test_each_event_writes_once_through_reruns_and_beside_another_job(store_url, seed):
-    history_beside_another_job(seed, store_url, late_claims=False)
-
-
-@pytest.mark.parametrize("seed", range(SEEDS))
-def test_so_it_does_or_else_the_job_fails_if_the_other_job_tires_of_waiting(store_url, seed):
-    with suppress(Conflict):
-        history_beside_another_job(seed, store_url, late_claims=True)
+        assert sorted(stored(store_url, "k", namespace)["all"]) == sorted(events + foreign)
 
 
 def test_a_flush_by_a_timer_is_undone_by_a_retry_that_flushes_by_size(sqlite_url):
@@ -290,12 +237,6 @@ def test_a_retry_leaves_alone_an_equal_value_that_another_job_wrote(store):
     assert stored(store) == {"blocked": True}
 
 
-def let_a_minute_pass(store):
-    """That is longer than a job waits for another's branch."""
-    earlier = longterm.tips.update().values(keep_until_ms=longterm.tips.c.keep_until_ms - 60_000)
-    Store(store).write_sync(lambda connection: connection.execute(earlier))
-
-
 def let_a_week_pass(store):
     def sweep(connection):
         for table in longterm.journal, longterm.tips:
@@ -319,9 +260,9 @@ class TestAfterAWeek:
 
         job = Job("flink", streaming(count, store=store))
         stale, keys = job.snapshot(), range(8)
-        job.send(*((key, 1) for key in keys))
-        with job.stale_worker(stale):
-            job.send(*((key, 1) for key in keys))
+        committed = job.send(*((key, 1) for key in keys)).snapshot()
+        job.restore(stale)
+        job.send(*((key, 1) for key in keys)).restore(committed)
         let_a_week_pass(store)
         job.send(*((key, 10) for key in keys))
         assert sorted(job.values("output")[8:]) == [(key, 11) for key in keys]
@@ -345,16 +286,6 @@ class TestAfterAWeek:
         let_a_week_pass(store)
         with pytest.raises(JobFault, match="older than the journal"):
             job.send(("k", 1000))
-
-    def test_so_does_one_that_has_got_as_far_on_another_branch(self, store):
-        job = Job("flink", streaming(add_up, store=store)).send(("k", 1))
-        earlier, later = job.snapshot(), job.send(("k", 10), ("k", 100)).snapshot()
-        job.restore(earlier)
-        job.send(("k", 20)).restore(later)  # With the entry that marks its fork, that makes three.
-        let_a_week_pass(store)
-        with pytest.raises(JobFault, match="older than the journal"):
-            job.send(("k", 1000))
-        assert stored(store) == {"sum": 21}
 
     def test_a_batch_job_has_left_only_its_values(self, sink, store):
         run_keyed(sink, [("k", 1)], add_up, AgentConfig(store=store))
@@ -484,14 +415,6 @@ class TestAnotherLaunch:
             assert job.values("output") == [("k", 1), ("k", 1), ("k", 2)]
         assert stored(sqlite_url) == {"count": 2}
 
-    def test_unpickles_an_event_no_more_often_than_without_a_job_id(self, sqlite_url):
-        def loads(job_id):
-            before = Counted.loads
-            Key(count_events, AgentConfig(store=sqlite_url, job_id=job_id)).send(Counted())
-            return Counted.loads - before
-
-        assert loads("daily") == loads(None) > 0
-
     def test_tells_unequal_events_apart_and_takes_one_with_a_cycle(self, sqlite_url):
         cycle = {}
         cycle["self"] = cycle
@@ -576,6 +499,43 @@ def test_a_bundle_that_was_overtaken_writes_nothing(store, rival):
     with pytest.raises(JobFault, match="another worker changed"):
         Key(slow, AgentConfig(store=store, tool_registry=[overtake]), place).send(0)
     assert stored(store) == {"sum": 10}
+
+
+def test_a_worker_that_was_replaced_before_its_first_read_undoes_nothing(store):
+    config, place = AgentConfig(store=store), uuid.uuid4().hex
+
+    async def slow(ctx):
+        await ctx.run_tool("overtake")
+        return await add_up(ctx)
+
+    def overtake():
+        time.sleep(0.05)
+        Key(add_up, config, place).send(1, 10)
+
+    with pytest.raises(JobFault, match="another worker changed"):
+        Key(slow, AgentConfig(store=store, tool_registry=[overtake]), place).send(1)
+    assert stored(store) == {"sum": 11}
+
+
+def test_nor_does_one_that_reaches_a_key_only_after_it_was_replaced(sqlite_url, monkeypatch):
+    async def agent(ctx):
+        if ctx.key == "slow":
+            await asyncio.to_thread(sys.modules[__name__].meanwhile)
+            return Complete()
+        return await add_up(ctx)
+
+    def overtake():
+        time.sleep(0.05)
+        replacement.send(("k", 1), ("k", 10))
+        time.sleep(0.05)
+
+    monkeypatch.setattr(sys.modules[__name__], "meanwhile", overtake, raising=False)
+    build = streaming(agent, store=sqlite_url, concurrency=1)
+    replacement, stale = Job("flink", build), Job("flink", build)
+    stale.job_id = replacement.job_id
+    with pytest.raises(JobFault, match="another worker changed"):
+        stale.send(("slow", 0), ("k", 1))
+    assert stored(sqlite_url) == {"sum": 11}
 
 
 def test_a_job_goes_on_once_its_journal_has_expired(store):

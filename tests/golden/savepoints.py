@@ -1,7 +1,7 @@
 """A savepoint of an earlier release, with a store that has long-term writes made since.
 
 `python -O -m tests.golden.savepoints NAME` wrote `jobs/no_journal.json` with the library at commit
-611cf08, and `jobs/no_claims.json` at 6084b42. They are never written again.
+611cf08, and `jobs/journal.json` at 6084b42. They are never written again.
 """
 
 import json

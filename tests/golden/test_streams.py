@@ -4,7 +4,6 @@ import apache_beam as beam
 import pytest
 
 from beam_agent.beam import Approval
-from beam_agent.beam.keyed.settling import Claim
 from tests.beam.support import streaming
 from tests.beam.test_longterm import stored, tally
 
@@ -73,15 +72,9 @@ def test_a_rollback_to_its_windows_counts_a_waiting_event_once(version, sqlite_u
 
 @pytest.mark.parametrize("key", ["old", "new"])
 @pytest.mark.parametrize("numbers", [[10, 100], [100, 10]])
-@pytest.mark.parametrize("release", ["no_journal", "no_claims"])
+@pytest.mark.parametrize("release", ["no_journal", "journal"])
 def test_long_term_writes_made_since_its_savepoint_count_once(tmp_path, release, key, numbers):
     job = savepoints.read(release, str(tmp_path / "a.db"))
     for number in *numbers, 10, 1000:
         job.send((key, number))
     assert job.values("output")[-1] == (key, 1120 + (key == "old"))
-
-
-def test_a_claim_that_is_in_flight_is_read_unless_it_is_of_a_later_release():
-    assert Claim.from_bytes(b'\x01["o", "c", [3, "e"]]') == Claim("o", "c", (3, "e"))
-    with pytest.raises(ValueError, match="later release"):
-        Claim.from_bytes(b"\x02")

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable
 from functools import partial
+from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..._runtime.bridge import run_sync
@@ -17,12 +18,12 @@ _PAUSE_S, _MOST_PAUSES, _STARTS_BETWEEN_PAUSES = 0.001, 8, 8
 
 
 class StoreCalls:
-    """`loop` is that of the activations, once one has begun."""
+    """`began` is when the bundle did. `loop` is that of the activations, once one has begun."""
 
     loop: asyncio.AbstractEventLoop | None = None
 
     def __init__(self, store: "Store") -> None:
-        self.store = store
+        self.store, self.began = store, monotonic()
         self.unfinished: set[asyncio.Task[Any]] = set()
         self._error: Exception | None = None
         self._awaited = self._starts = 0

@@ -47,13 +47,10 @@ class Cell:
             lane.state.place = digest(launch.job_id, text, window.max_timestamp().micros)
             lane.state.launch_id = launch.launch_id
         if self._has_a_home(window):
-            home = lane.home = self.home(text, launch)
+            home = lane.home = self.open(Occupant(text, GlobalWindow(), b""), launch)
             # State that was handed over may come without the job's id.
             home.state.place = home.state.place or lane.state.place
         return lane
-
-    def home(self, key: str, launch: Launch | None = None) -> OpenLane:
-        return self.open(Occupant(key, GlobalWindow(), b""), launch)
 
     def find(self, tag: str) -> OpenLane | None:
         """Return a timer's lane, or None for a stray firing whose key has no state."""
@@ -65,7 +62,7 @@ class Cell:
         closes_ms = self._closes_ms(window)
         if closes_ms is None or self._layout.tag(text, window) in self._occupants:
             return False
-        closed_ms = self.home(text).state.closed_ms
+        closed_ms = self.open(Occupant(text, GlobalWindow(), b"")).state.closed_ms
         return closed_ms is not None and closes_ms <= closed_ms
 
     def save(self) -> None:

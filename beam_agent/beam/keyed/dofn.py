@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import apache_beam as beam
-from apache_beam.transforms.window import GlobalWindows
 from apache_beam.utils.timestamp import Timestamp
 from apache_beam.utils.windowed_value import WindowedValue
 
@@ -39,8 +38,6 @@ from .stateful import Handles, StatefulDoFn
 TAGS = ("intents", "errors", "traces")
 HOLD = "hold"
 """Gets an element from each bundle of bounded input that leaves work for the end."""
-CLAIMS = "claims"
-"""Gets each `Claim`, at the end of time, so that it is never late and holds back no watermark."""
 
 
 class KeyedDoFn(StatefulDoFn):
@@ -82,7 +79,6 @@ class KeyedDoFn(StatefulDoFn):
         opened = self._cell(handles)
         if opened.has_closed(occupant):
             if payload:
-                self._lanes.note_input(opened.home(occupant.key))
                 key, detail = key_from_text(occupant.key), "it came after its window had closed"
                 late = answer_from_data(loads(payload)) if is_answer else loads(payload)
                 yield from _emit_in(occupant.window, refusal(key, detail, late, time.micros))
@@ -107,10 +103,6 @@ class KeyedDoFn(StatefulDoFn):
         for lane in lanes:
             yield from self._apply(lane, lane.timing.release())
         yield from _emit(self._lanes.finish())
-        for claim in self._lanes.claims:
-            yield beam.pvalue.TaggedOutput(
-                CLAIMS, GlobalWindows.windowed_value_at_end_of_window(claim)
-            )
         for cell in self._cells.values():
             cell.save()
         if self._bounded:

@@ -1,32 +1,55 @@
-"""A key's long-term memory during one bundle, in which each event writes once.
+"""A key's long-term memory during one bundle, exact however often the bundle is tried.
 
-Each activation that uses it adds an entry to the bundle's `Branch` of the key's journal. What was
-rolled back is undone, but two kinds of entry can't be: one that another job has built on, and one
-of an earlier launch under the user's `job_id`. Their events are recognised when they come again,
-and write nothing more.
+The store is written before Beam commits, so it may hold writes that were then rolled back. Each
+activation that uses it therefore adds an entry to a journal, with the values that it replaced, and
+the key's Beam state names the last entry. That name rolls back with the rest of the state. A bundle
+that finds another tip in the store reads as if those entries had never been, and undoes them in the
+transaction that stores its own. An update or a restore goes on with the chain, as with the state.
+
+Two kinds of entry can't be undone: one that another job has built on, and one of an earlier launch
+under the user's `job_id`. Their events are recognised when they come again, and write nothing more.
 """
 
+import asyncio
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
+from time import monotonic
 from typing import Any, NamedTuple
 
 from ...guard.limits import digest
-from ...storage.longterm import EMPTY, Entry, last_entry
+from ...storage import StoreError
+from ...storage.grouping import read_grouped, write_grouped
+from ...storage.longterm import (
+    EMPTY,
+    Commit,
+    Entry,
+    Found,
+    Query,
+    Tip,
+    Value,
+    Values,
+    age_ms,
+    commit,
+    find_fork,
+    look_up,
+)
 from ...storage.schema import check_key
 from ..faults import JobFault
-from .branch import Branch
 from .calls import StoreCalls
 from .config import AgentConfig
 from .keys import key_to_text
 from .launches import Build
 from .records import AlreadyWritten
-from .rewinding import DRAIN
-from .settling import Claim
+from .rewinding import DRAIN, Rewind, rewind, written_by
 from .state import KeyState
 
 Rows = Mapping[str, str]
 """JSON text by name."""
+
+_OVERTAKEN = "another worker changed a key's long-term memory while this bundle used it"
+_ROUNDING_MS = 5
 
 
 class WorkId(NamedTuple):
@@ -37,24 +60,32 @@ class WorkId(NamedTuple):
 
 
 class Journal:
-    """Once it is saved, it has a `claim` if its entries are waiting to stand."""
-
-    claim: Claim | None = None
-
     def __init__(
         self, calls: StoreCalls, config: AgentConfig, key: object, state: KeyState, build: Build
     ) -> None:
-        self._namespace = config.longterm_namespace
-        owner = f"{json.dumps(self._namespace)} {key_to_text(key)}"
-        chain = digest(state.place, self._namespace, state.launch_id, build.step)
-        self._branch = Branch(calls, owner, chain, state, build)
+        self._calls, self._namespace = calls, config.longterm_namespace
+        self._owner = f"{json.dumps(self._namespace)} {key_to_text(key)}"
+        self._chain = digest(state.place, self._namespace, state.launch_id, build.step)
+        self._tip = state.tips.get(self._chain, EMPTY)
         self._build, self._has_job_id = build, config.job_id is not None
         # A timer that is handed over brings no job id, so the chain depends on whether it or an
         # event came first. After a rollback, the other chain's entries are like another launch's.
         self._may_be_a_rerun = self._has_job_id or build.has_handover
         self._caught_up = state.caught_up or not build.is_stream
+        self._ahead = dict(state.ahead)
+        self._opening = asyncio.Lock()
+        # What the store has said.
+        self._stored_tip: Tip | None = None
+        self._seen: dict[str, Value | None] = {}
+        self._stored_counts: dict[str, int] = {}
         self._by_others: dict[str, list[Entry]] = {}
-        self._gaps = 0
+        self._by_id: dict[str, Entry | None] = {}
+        # What this bundle will change in it.
+        self._restored: Values = {}
+        self._undone: dict[tuple[str, str], Entry] = {}
+        self._written: dict[str, Value] = {}
+        self._counts: dict[str, int] = {}
+        self._entries: list[Entry] = []
         self._drained = False
 
     @property
@@ -63,22 +94,17 @@ class Journal:
         return self._has_job_id or not self._caught_up
 
     def record_in(self, state: KeyState) -> None:
-        state.ahead, state.caught_up = self._branch.ahead, self._caught_up
-        if self._branch.tip != EMPTY:
-            state.tips = {**state.tips, self._branch.chain: self._branch.tip}
-        if last_entry(self._branch.tip) != EMPTY:
+        state.ahead, state.caught_up = self._ahead, self._caught_up
+        if self._tip != EMPTY:
+            state.tips = {**state.tips, self._chain: self._tip}
             state.awaits_drain = self._build.has_savepoints and not self._drained
-
-    def note_input(self) -> None:
-        """Count an activation that begins, or an error. It is a gap unless it adds an entry."""
-        self._gaps += 1
 
     def note_drain(self) -> None:
         """A drain clears the key's state, which would later pass for a rollback of all it did."""
         self._drained = True
 
     def check_owner(self) -> None:
-        check_key("the key, with its longterm_namespace,", self._branch.owner)
+        check_key("the key, with its longterm_namespace,", self._owner)
 
     async def read(self, work: WorkId, name: str, limit: int | None) -> Rows:
         """Return one name, or with a `limit`, at least that many of those that start with it.
@@ -89,13 +115,13 @@ class Journal:
             names = {name}
             await self._learn(work, [name])
         else:
-            names = await self._branch.search(name, limit)
+            names = await self._search(name, limit)
             await self._learn(work, [])
-        own = self._branch.earlier_attempt(work.in_order) or self._done_ahead(work)
+        own = self._undone.get((self._tip[1], work.in_order)) or self._done_ahead(work)
         for earlier in filter(None, (own, *self._done_by_others(work))):
             if question(name, limit) in earlier.reads:
                 return earlier.reads[question(name, limit)]
-        return {each: value.text for each in names if (value := self._branch.value(each))}
+        return {each: value.text for each in names if (value := self._value(each))}
 
     async def add(
         self, work: WorkId, reads: Mapping[str, Rows], writes: Rows, replayed: bool
@@ -112,13 +138,12 @@ class Journal:
             )
         await self._learn(work, [])
         if ahead := self._done_ahead(work):
-            del self._branch.ahead[ahead.id]
+            del self._ahead[ahead.id]
             return
         others = self._done_by_others(work)
         self._caught_up |= bool(reads) and not (others or replayed)
         if not others and (written := self._take_written(work)):
             raise AlreadyWritten(written)
-        self._gaps -= 1
         made = {name for other in others for name in other.writes}
         new = {name: text for name, text in writes.items() if name not in made}
         if not writes and not any(other.events for other in others):
@@ -130,28 +155,53 @@ class Journal:
             self._append(work, event)
 
     async def save(self) -> None:
-        if not self._branch.is_open:
+        """Bring the store to our tip, even if this bundle has only undone another's writes."""
+        if self._stored_tip is None:
             await self._ask()
-        if self._drained and self._branch.tip != EMPTY:
+        assert self._stored_tip is not None
+        if self._drained and self._tip != EMPTY:
             self._append(WorkId(DRAIN, ()))
-        self.claim = await self._branch.save(has_gaps=self._gaps > 0)
+        if not self._entries and not self._undone:
+            return
+        change = Commit(
+            self._owner,
+            self._chain,
+            seen_tip=self._stored_tip,
+            seen=self._seen,
+            restored=self._restored,
+            undone=[entry.id for entry in self._undone.values()],
+            entries=self._entries,
+            counts=self._counts,
+            tip=self._tip,
+            lasting=self._build.is_stream,
+        )
+        if not await write_grouped(self._calls.store, commit, change):
+            raise StoreError(_OVERTAKEN, retryable=True)
 
     def _append(self, work: WorkId, event: str | None = None, **content: Any) -> None:
         """Add an entry that a rerun will know by `event`, or else by its place in the order."""
-        alias, counted = self._alias(work.in_order), None
+        (step, parent), alias, counted = self._tip, self._alias(work.in_order), None
         if event and self._may_be_a_rerun:
             [alias], counter = self._aliases([event]), self._counter(event)
             counted = counter, self._count(event)
-        self._branch.append(work.in_order, alias, counted=counted, **content)
+        id = digest(self._chain, parent, work.in_order, sorted(content.get("writes", {}).items()))
+        self._apply(Entry(id, step + 1, parent, work.in_order, alias, counted=counted, **content))
+
+    def _apply(self, entry: Entry) -> None:
+        self._entries.append(entry._replace(built_ms=self._build.at_ms))
+        self._written |= written_by(entry, self._chain)
+        self._tip = entry.step, entry.id
+        if entry.counted:
+            self._counts[entry.counted[0]] = entry.counted[1] + 1
 
     def _done_ahead(self, work: WorkId) -> Entry | None:
         """Return the entry for these very events that was rolled back, but couldn't be undone."""
-        entries = (self._branch.by_id[id] for id in self._ids_ahead(work))
+        entries = (self._by_id[id] for id in self._ids_ahead(work))
         return next((entry for entry in entries if entry and entry.is_for(work.events)), None)
 
     def _ids_ahead(self, work: WorkId) -> list[str]:
         events = tuple(sorted(work.events))
-        return [id for id, to_come in self._branch.ahead.items() if to_come == events]
+        return [id for id, to_come in self._ahead.items() if to_come == events]
 
     def _done_by_others(self, work: WorkId) -> list[Entry]:
         """Return earlier launches' entries for these very events, grouped as they are now."""
@@ -165,12 +215,12 @@ class Journal:
 
     def _take_written(self, work: WorkId) -> list[int]:
         """Return the positions of the events that wrote in another batch, and tick those off."""
-        positions, ahead = [], self._branch.ahead
+        positions = []
         for position, event in enumerate(work.events):
-            if id := next((id for id, left in ahead.items() if event in left), None):
-                to_come = list(ahead.pop(id))
+            if id := next((id for id, left in self._ahead.items() if event in left), None):
+                to_come = list(self._ahead.pop(id))
                 to_come.remove(event)
-                ahead |= {id: tuple(to_come)} if to_come else {}
+                self._ahead |= {id: tuple(to_come)} if to_come else {}
             elif self._may_be_a_rerun and self._by_others[self._aliases([event])[0]]:
                 self._append(work, event, events=[event], whole=False)
             else:
@@ -190,32 +240,81 @@ class Journal:
         return digest(self._namespace, name)
 
     def _counter(self, event: str) -> str:
-        return digest(self._branch.chain, event)
+        return digest(self._chain, event)
 
     def _count(self, event: str) -> int:
-        return self._branch.count(self._counter(event)) or 0
+        counter = self._counter(event)
+        return self._counts.get(counter, self._stored_counts.get(counter, 0))
+
+    def _value(self, name: str) -> Value | None:
+        layers = self._written, self._restored, self._seen
+        return next(layer[name] for layer in layers if name in layer)
 
     async def _learn(self, work: WorkId, names: Sequence[str]) -> None:
         """Ask until all is known. One answer can raise a second question, as a count does."""
-        while any((asked := self._unknown(work, names)).values()) or not self._branch.is_open:
+        while any((asked := self._unknown(work, names)).values()) or self._stored_tip is None:
             await self._ask(**asked)
 
     def _unknown(self, work: WorkId, names: Sequence[str]) -> dict[str, list[str]]:
         unknown = {
-            "names": [name for name in names if not self._branch.knows(name)],
-            "ids": [id for id in self._ids_ahead(work) if id not in self._branch.by_id],
+            "names": [n for n in names if n not in self._seen and n not in self._written],
+            "ids": [id for id in self._ids_ahead(work) if id not in self._by_id],
         }
         if self._may_be_a_rerun:
             aliases = [self._alias(work.in_order), *self._aliases(work.events)]
             counters = map(self._counter, work.events)
             unknown["aliases"] = [each for each in aliases if each not in self._by_others]
-            unknown["counters"] = [each for each in counters if self._branch.count(each) is None]
+            unknown["counters"] = [each for each in counters if each not in self._stored_counts]
         return unknown
 
-    async def _ask(self, aliases: Sequence[str] = (), **more: Any) -> None:
-        found = await self._branch.ask(aliases=aliases, **more)
-        for alias in aliases:
+    async def _search(self, prefix: str, limit: int) -> set[str]:
+        found = await self._ask(pages=[(prefix, limit)])
+        if gone := sum(value is None for value in self._restored.values()):
+            found = await self._ask(pages=[(prefix, limit + gone)])
+        changed = (name for name in (*self._restored, *self._written) if name.startswith(prefix))
+        return {*found.values, *changed}
+
+    async def _ask(self, **asked: Any) -> Found:
+        """The first answer also tells what has to be undone."""
+        calls, query = self._calls, Query(self._owner, self._chain, **asked)
+        found = await calls.make(read_grouped(calls.store, look_up, query))
+        async with self._opening:
+            if self._stored_tip is None:
+                if found.tip != self._tip:
+                    self._follow(await calls.make(self._rewind(found.tip)))
+                self._stored_tip = found.tip
+        for name in (*query.names, *found.values):
+            self._seen.setdefault(name, found.values.get(name))
+        for alias in query.aliases:
             self._by_others[alias] = [each for each in found.entries if each.alias == alias]
+        self._by_id |= {id: found.by_id.get(id) for id in query.ids}
+        self._stored_counts |= found.counts
+        return found
+
+    async def _rewind(self, stored: Tip) -> Rewind:
+        find = partial(find_fork, self._owner, self._chain, stored, self._tip)
+        fork = await self._calls.store.read(find)
+        if fork and fork.undo:
+            await self._check_not_overtaken(fork.undo[0])
+        self._seen |= fork.values if fork else {}
+        return rewind(fork, self._chain, self._build)
+
+    async def _check_not_overtaken(self, entry: Entry) -> None:
+        """What was rolled back is older than its retry. A newer entry may be our replacement's."""
+        elapsed_ms = (monotonic() - self._calls.began) * 1000
+        age = await self._calls.store.read(partial(age_ms, entry.id))
+        if age is not None and 0 <= age < elapsed_ms - _ROUNDING_MS:
+            raise StoreError(_OVERTAKEN, retryable=True)
+
+    def _follow(self, plan: Rewind) -> None:
+        self._restored = plan.values
+        self._undone = {(entry.parent, entry.work): entry for entry in plan.undo}
+        self._counts = dict(entry.counted for entry in plan.undo if entry.counted)
+        for entry in plan.redo:
+            self._apply(entry._replace(redone=True))
+        for entry in plan.stuck:
+            self._tip = entry.step, entry.id
+            self._ahead |= {entry.id: tuple(entry.events)} if entry.events else {}
 
 
 def question(name: str, limit: int | None) -> str:

@@ -45,8 +45,6 @@ Moves = Iterator[tuple[Lane, Effects]]
 
 
 class Lanes:
-    """After `finish`, `claims` has one for each key whose long-term writes are waiting to stand."""
-
     def __init__(
         self,
         behaviour: Behaviour,
@@ -60,7 +58,6 @@ class Lanes:
         self._backlog = 0
         self._activity = activity or Activity()
         self._calls = None if config.store is None else StoreCalls(cast("Store", config.store))
-        self.claims: list[bytes] = []
         self._journals: dict[Lane, Journal] = {}
         self._turns: dict[Journal, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -85,15 +82,8 @@ class Lanes:
             self._calls.check()
         for home, journal in self._journals.items():
             journal.record_in(home.state)
-        self.claims = [each.claim.to_bytes() for each in self._journals.values() if each.claim]
         self._journals.clear()
         self._turns.clear()
-
-    def note_input(self, lane: Lane) -> "Journal | None":
-        """Even an input that comes to nothing here may write in another attempt."""
-        if journal := self._journal(lane.home or lane):
-            journal.note_input()
-        return journal
 
     def cancel(self) -> None:
         self._jobs.cancel()
@@ -114,13 +104,13 @@ class Lanes:
 
     def _apply(self, lane: Lane, input: Input | Ending) -> tuple[Lane, Effects]:
         lane.state, effects = step(self._config, lane.key, lane.state, input)
-        if effects.errors:
-            self.note_input(lane)
+        # An input that comes to nothing may have written in an earlier attempt, too.
+        journal = self._journal(lane.home or lane) if lane.state.running or effects.errors else None
         ends_key = isinstance(input, EndOfInput) and lane.home is None
         if ends_key and self._build.has_savepoints and (drained := self._journal(lane)):
             drained.note_drain()
         if work := lane.state.running:
-            place, journal = lane.state.place, self.note_input(lane)
+            place = lane.state.place
             activation = Activation(
                 self._config, place, lane.key, work, self._calls, journal, self._activity
             )

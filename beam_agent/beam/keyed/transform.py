@@ -1,7 +1,7 @@
 """`RunAgent`, as a pipeline's author sees it."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple
 from zlib import crc32
 
 import apache_beam as beam
@@ -25,7 +25,7 @@ from .activation import Behaviour
 from .config import AgentConfig
 from .context import ActivationFunction, Function
 from .conversation import Conversation, Goal, join_events
-from .dofn import CLAIMS, HOLD, TAGS, KeyedDoFn
+from .dofn import HOLD, TAGS, KeyedDoFn
 from .handover import HandoverDoFn
 from .keys import REFUSED, key_to_text
 from .launches import Build, mark, may_be_prism, with_launch_id
@@ -33,9 +33,6 @@ from .layout import Admitted, Hashed, Layout, Moved, Plain
 from .memory import pickled
 from .records import Answer
 from .stateful import TIME, WINDOW, with_timers
-
-if TYPE_CHECKING:
-    from ...storage import Store
 
 _REFUSAL_KEYS = 64
 _STEP_LABEL = "ParDo(KeyedDoFn)"
@@ -104,12 +101,7 @@ class RunAgent(beam.PTransform[Any, Any]):
             inputs = (inputs | Plain.name >> handover).output
         value_type = Run if isinstance(self._behaviour, Conversation) else Any
         output_type = beam.typehints.KV[Any, value_type]
-        tags = (*TAGS, HOLD, CLAIMS) if self._has_longterm else (*TAGS, HOLD)
-        out = inputs | layout.name >> _stateful(dofn, keyed.windowing, output_type, *tags)
-        if self._has_longterm:
-            from .settler import settle_claims  # Needs the [sql] extra.
-
-            settle_claims(out[CLAIMS], cast("Store", self._config.store), build)
+        out = inputs | layout.name >> _stateful(dofn, keyed.windowing, output_type, *TAGS, HOLD)
         outputs = [out[name] for name in Outputs._fields]
         # In a stream nothing follows, since Prism runs a later stage only when the watermark moves.
         return Outputs(*(_held(outputs, out[HOLD]) if keyed.is_bounded else outputs))

@@ -17,12 +17,13 @@ from apache_beam.transforms.window import FixedWindows
 
 from beam_agent.beam import AgentConfig, Complete, RunAgent, Suspend, ToolResult
 from beam_agent.beam.faults import JobFault
+from beam_agent.beam.keyed.cell import Cell
 from beam_agent.storage import longterm
 from beam_agent.storage.expiry import KEEP_MS
 from beam_agent.storage.schema import now_ms
 
 from .portable import START_MS, Job, clock
-from .support import Key, pipeline, run_keyed, streaming
+from .support import Key, pipeline, run_keyed, stream, streaming
 
 SEEDS = int(os.environ.get("LONGTERM_SEEDS", "6"))
 
@@ -554,3 +555,37 @@ def test_many_keys_with_names_of_their_own_share_a_transaction(sink, store_url):
     inputs, config = [(key, 0) for key in range(120)], AgentConfig(store=store_url)
     run_keyed(sink, inputs, note, config, "retried")
     assert sorted(run_keyed(sink, inputs, note, config).output) == [(k, 2 * k) for k in range(120)]
+
+
+async def draw_a_ticket(ctx):
+    ctx.longterm.save("ticket", ticket := uuid.uuid4().hex)
+    return Complete(ticket)
+
+
+async def copy_the_ticket(ctx):
+    ctx.longterm.save("copy", await ctx.longterm.load("ticket"))
+    return Complete(ctx.events[0])
+
+
+@pytest.mark.parametrize("batch", [None, 10])
+@pytest.mark.parametrize("runner", ["bundles", "stream"])
+def test_a_later_agent_reads_what_the_retry_of_an_earlier_one_wrote(
+    sink, store_url, monkeypatch, runner, batch
+):
+    def fail_once(cell):
+        if not any(lane.state.turn for lane in cell.lanes.values()):
+            return save(cell)
+        monkeypatch.setattr(Cell, "save", save)
+        raise ConnectionError("the worker was lost after it had stored")
+
+    save, built, events = Cell.save, pipeline(runner), [("k", 1)]
+    monkeypatch.setattr(Cell, "save", fail_once)
+    source = stream().add_elements(events).advance_watermark_to_infinity()
+    inputs = built | (source if runner == "stream" else beam.Create(events))
+    config = AgentConfig(store=store_url, max_batch_size=batch)
+    drawn = inputs | "Draw" >> RunAgent(draw_a_ticket, config)
+    copied = drawn.output | "Copy" >> RunAgent(copy_the_ticket, AgentConfig(store=store_url))
+    _ = copied.output | beam.Map(sink.add)
+    built.run().wait_until_finish()
+    [(_, ticket)] = sink.take()
+    assert Cell.save is save and stored(store_url) == {"ticket": ticket, "copy": ticket}

@@ -48,7 +48,7 @@ async def one_tool_rows(clients, format):
         peers["AutoAgents", 1] = clients.autoagents(job, format)
     if format == CHAT:
         peers["bare aiohttp", None] = await clients.bare_aiohttp(job)
-    mine, *costs = await cpu_after(clients.ours(job, format), *peers.values(), rounds=7)
+    mine, *costs = await cpu_after(clients.ours(job, format), *peers.values(), repeats=8)
     for (peer, target), cost in zip(peers, costs, strict=True):
         yield Row(label, mine / job.at_once, peer, cost / job.at_once, target)
 

@@ -45,8 +45,12 @@ async def cpu_each(*works, rounds=7, seconds=0.15, clock=time.process_time):
     return [statistics.median(column) for column in zip(*samples, strict=True)]
 
 
-async def cpu_after(*preparations, rounds=5):
-    """Like `cpu_each`, for long works that `await prepare()` has to make anew for each round."""
+async def cpu_after(*preparations, rounds=5, repeats=1):
+    """Like `cpu_each`, for long works that `await prepare()` has to make anew each time.
+
+    A round is the mean of `repeats`. If a full collection falls in about every other work, a median
+    of single works would count it always or never.
+    """
 
     async def timed(prepare):
         work = await prepare()
@@ -54,5 +58,10 @@ async def cpu_after(*preparations, rounds=5):
         await work()
         return time.process_time() - started
 
-    samples = [[await timed(prepare) for prepare in preparations] for _ in range(1 + rounds)]
-    return [statistics.median(column) for column in zip(*samples[1:], strict=True)]
+    async def mean(prepare):
+        return statistics.mean([await timed(prepare) for _ in range(repeats)])
+
+    for prepare in preparations:
+        await timed(prepare)  # A first call imports and connects.
+    samples = [[await mean(prepare) for prepare in preparations] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*samples, strict=True)]

@@ -28,10 +28,11 @@ def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], 
 
 def wake(waiter: "asyncio.Future[None]") -> bool:
     """Resolve `waiter`, unless it is cancelled first. Return False if its loop has closed."""
-    return call_soon(waiter.get_loop(), _resolve, waiter)
+    return call_soon(waiter.get_loop(), resolve, waiter)
 
 
-def _resolve(waiter: "asyncio.Future[None]") -> None:
+def resolve(waiter: "asyncio.Future[None]") -> None:
+    """Like `wake`, for a caller on the waiter's own loop."""
     if not waiter.done():
         waiter.set_result(None)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from .._generics import Output
-from .._runtime.tasks import spawn
+from .._runtime.tasks import resolve, spawn
 from ..guard.scope import Listener
 from ..guard.steps import ModelStep, Step
 from ..messages import ToolCall
@@ -51,8 +51,8 @@ class Buffer:
         self._pieces: list[str] = []
 
     def wake(self) -> None:
-        if self.waiter is not None and not self.waiter.done():
-            self.waiter.set_result(None)
+        if self.waiter is not None:
+            resolve(self.waiter)
 
     def on_delta(self, text: str) -> None:
         self._pieces.append(text)

@@ -283,7 +283,7 @@ class Bound:
         streamed = request.on_delta is not None if model.stream is None else bool(model.stream)
         silence_s = model.idle_timeout_s if streamed else model.reply_timeout_s
         while True:
-            known = self._refused | refused if refused else self._refused
+            known = self._refused | refused
             wire = Wire(self._host, self._origin, streamed, known)
             memo = memos.get(wire.origin)
             if memo is None or memo.format is not model or memo.refused != known:
@@ -300,8 +300,7 @@ class Bound:
                     raise
                 refused |= {name}
             else:
-                if refused:  # Only now is it known that they were the trouble.
-                    self._refused |= refused
+                self._refused |= refused  # Only now is it known that they were the trouble.
                 return reply
 
 

@@ -19,7 +19,7 @@ def problems(round, books):
         requests = books.get(visit.number, [])
         if not agree(visit, requests):
             yield f"the provider's books have {requests} for {visit}"
-        returned_all = visit.ending not in ("cancelled", "raised") and not visit.store_failed
+        returned_all = visit.ending not in ("cancelled", "raised") and not visit.store_errors
         if visit.recorded != visit.charged or (returned_all and visit.returned != visit.charged):
             yield f"the runs' totals aren't those of their attempts: {visit}"
     for report in round.reports:

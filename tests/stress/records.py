@@ -32,7 +32,7 @@ class Visit:
     refused_answers: int = 0
     session: tuple | None = None
     goal: str = "unsent"
-    store_failed: bool = False
+    store_errors: list = field(default_factory=list)
 
     @property
     def charged(self):

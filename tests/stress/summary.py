@@ -16,7 +16,7 @@ def tally(round):
         "stored turns": sum(bool(v.session) and v.goal in ("begun", "returned") for v in visits),
         "visits cancelled by SIGTERM": round.count("cancelled by SIGTERM"),
         "log records dropped": round.count("log records dropped"),
-        "visits that a store failed": sum(visit.store_failed for visit in visits),
+        "visits that a store failed": sum(bool(visit.store_errors) for visit in visits),
     }
 
 

@@ -15,10 +15,10 @@ def problems(round):
     by_session = defaultdict(list)
     lost_untold = 0
     for visit in round.visits:
-        if visit.store_failed and not (
+        if visit.store_errors and not (
             _needs_the_store(round, visit) and round.met_an_outage(visit)
         ):
-            yield f"the store failed outside any outage: {visit}"
+            yield f"the store failed outside any outage: {visit}, with faults at {round.windows}"
         if visit.session:
             by_session[visit.session].append(visit)
     for session, visits in zip(asyncio.run(_open(by_session)), by_session.values(), strict=True):
@@ -29,7 +29,7 @@ def problems(round):
             owed = visit.goal == "returned" or (began and visit in certain)
             if not owed <= goals[goal_of(visit)] <= began:
                 yield f"a goal was saved {goals[goal_of(visit)]} times: {visit}"
-            lost_untold += began and not goals[goal_of(visit)] and not visit.store_failed
+            lost_untold += began and not goals[goal_of(visit)] and not visit.store_errors
         least, most = (sum(visit.charged for visit in some) for some in (certain, visits))
         if not least <= charge(session.metrics) <= most:
             yield f"{session} has {charge(session.metrics)} tokens, not {least} to {most}: {visits}"
@@ -49,7 +49,7 @@ def _needs_the_store(round, visit):
 def _save_may_have_failed(round, visit):
     """A cancelled visit has no caller left to tell, so its loss is only logged."""
     at_risk = visit.session[0] == round.plan.store and round.met_an_outage(visit)
-    return visit.store_failed or (visit.ending == "cancelled" and at_risk)
+    return visit.store_errors or (visit.ending == "cancelled" and at_risk)
 
 
 async def _open(sessions):

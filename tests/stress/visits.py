@@ -94,7 +94,7 @@ class User:
 
     def note_failed_store(self, error):
         assert MARKER not in repr(error), "the store's password is in an error"
-        self.visit.store_failed = True
+        self.visit.store_errors.append(str(error))
 
     def _answers(self, pending):
         answers = {c.id: self.dice.choice([True, True, False, Rejected(MARKER)]) for c in pending}
@@ -110,7 +110,7 @@ class User:
         assert [run.ok, run.error_type is not None, bool(run.pending)].count(True) == 1
         assert run.error_type != "startup_failed", run.error
         if run.error_type == "runner_crashed" and "the budget failed" in run.error:
-            self.visit.store_failed = True
+            self.note_failed_store(run.error)
         elif run.error_type == "runner_crashed":
             assert "'crash' raised" in run.error, run.traceback
         assert run.iterations <= limits.max_iterations and run.tool_calls <= limits.max_tool_calls

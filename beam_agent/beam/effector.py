@@ -25,7 +25,7 @@ from ..guard.spans import current
 from ..messages import ToolCall
 from ..storage import Store, StoreError, effects
 from ..storage.grouping import write_grouped
-from ..storage.leases import renewing
+from ..storage.leases import renewer
 from ..telemetry import unique_id
 from ..tools.executor import CallError, Executor
 from ..tools.tool import Tool, Toolbox, ToolError
@@ -87,15 +87,17 @@ class Effector:
 
     async def _carry_out(self, intent: ToolIntent) -> ToolResult:
         lease = effects.Lease(intent.intent_id, unique_id(), self._lease_ms, intent.expires_at_ms)
-        pause = _FIRST_POLL_S
-        while (claimed := await write_grouped(self._store, effects.claim, lease)) is None:
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_POLL_S)
-        if isinstance(claimed, bytes):
-            return ToolResult.from_json(claimed)
-        renew, lease_s = partial(effects.renew, lease), self._lease_ms / 1000
+        pause, lease_s = _FIRST_POLL_S, self._lease_ms / 1000
         longest_s = self._limits.max_execution_time_ms / 1000 + lease_s
-        with renewing(self._store, renew, lease_s, longest_s):
+        leases = renewer(self._store, effects.effects, lease_s)
+        with leases.during_block(lease.id, lease.holder) as renew_for:
+            renew_for(longest_s)  # The loop may be slow to hear that the claim has succeeded.
+            while (claimed := await write_grouped(self._store, effects.claim, lease)) is None:
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_POLL_S)
+            if isinstance(claimed, bytes):
+                return ToolResult.from_json(claimed)
+            renew_for(longest_s)
             result = await self._perform(intent, attempt=claimed)
             return ToolResult.from_json(await self._record(lease._replace(result=result)))
 

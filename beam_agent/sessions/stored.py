@@ -22,7 +22,7 @@ from .._runtime.forks import after_fork
 from ..agent.run import Run
 from ..messages import Message
 from ..storage import Store, StoreError, sessions
-from ..storage.leases import renewing
+from ..storage.leases import Renewer, renewer
 from ..storage.shutdown import outliving_uvicorn
 from ..storage.store import result_of
 from .conversation import Conversation
@@ -62,6 +62,10 @@ class StoredJournal(Journal):
         # Leases that may still be held, after a write that failed. The next one frees them first.
         self._unreleased: deque[sessions.Lease] = deque(maxlen=16)
 
+    @property
+    def _renewer(self) -> Renewer:
+        return renewer(self._store, sessions.heads, LEASE_SECONDS)
+
     async def refresh(self) -> None:
         if any(lease.marking for lease in list(self._unreleased)):
             # A resume failed before it began. Releasing its lease shows the session as suspended.
@@ -78,22 +82,21 @@ class StoredJournal(Journal):
     @asynccontextmanager
     async def turn(self, longest_s: Callable[[Conversation], float]) -> AsyncIterator[Conversation]:
         async with self._admit() as lease:
-            with outliving_uvicorn():
-                turn = await self._begin(lease)
-                with renewing(
-                    self._store, lease.renew, lease.seconds, longest_s(self.conversation)
-                ):
-                    try:
-                        yield self.conversation
-                    except BaseException as error:
-                        self._end(turn)
-                        if isinstance(error, Exception | asyncio.CancelledError):
-                            with suppress(StoreError):
-                                await self._await_last_write(turn)
-                        raise
-                    self.commit_unfinished = None
+            renewing = self._renewer.during_block(self._id, lease.holder)
+            with outliving_uvicorn(), renewing as renew_for:
+                turn = await self._begin(lease, lambda found: renew_for(longest_s(found)))
+                try:
+                    renew_for(longest_s(self.conversation))  # The run's clock starts only now.
+                    yield self.conversation
+                except BaseException as error:
                     self._end(turn)
-                    await self._await_last_write(turn)
+                    if isinstance(error, Exception | asyncio.CancelledError):
+                        with suppress(StoreError):
+                            await self._await_last_write(turn)
+                    raise
+                self.commit_unfinished = None
+                self._end(turn)
+                await self._await_last_write(turn)
 
     async def mark_resuming(self) -> None:
         lease = _open[self].lease
@@ -110,6 +113,7 @@ class StoredJournal(Journal):
             error.run = run
             raise
         turn.saved, turn.last_write = (run, after), self._store.save_soon(write)
+        self._renewer.until_done(self._id, turn.lease.holder, turn.last_write)
         turn.last_write.add_done_callback(partial(self._after_save, turn.lease))
 
     def _after_save(self, lease: sessions.Lease, save: "Future[None]") -> None:
@@ -160,10 +164,14 @@ class StoredJournal(Journal):
             self._forget(lease)
         return result
 
-    async def _begin(self, lease: sessions.Lease) -> _Turn:
+    async def _begin(self, lease: sessions.Lease, taken: Callable[[Conversation], None]) -> _Turn:
+        """`taken` is called in the store's thread, since a busy loop may be slow to hear."""
+
         def take(connection: Connection) -> Conversation | None:
-            head = lease.take(connection)
-            return None if head is None else catch_up(connection, self.conversation, head)
+            if (head := lease.take(connection)) is None:
+                return None
+            taken(found := catch_up(connection, self.conversation, head))
+            return found
 
         try:
             write = partial(self._store.write, durable=False, undo=lease.release)

@@ -56,9 +56,12 @@ class SQLite:
         self.writing: AbstractContextManager[object] = Lock()
 
     def make_engine(self) -> Engine:
-        return create_engine(
+        engine = create_engine(
             self._url, creator=self._connect, pool_size=self.connections, pool_use_lifo=True
         )
+        # Row by row, an insert would give up the GIL for each, and keep other writers out so long.
+        engine.dialect.use_insertmanyvalues_wo_returning = True
+        return engine
 
     def exists(self) -> bool:
         """Raise if the path could never be a store."""

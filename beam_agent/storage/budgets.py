@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import BigInteger, Column, Connection, Table, bindparam, case, exists, func, select
 
 from .expiry import KEEP_MS, sweep_by, sweep_sometimes
-from .schema import Key, metadata, now_ms, upsert
+from .schema import Key, batches, metadata, now_ms, upsert
 
 Pair = tuple[int, int]
 
@@ -79,12 +79,14 @@ _CHARGES_NOTHING = holds.c.prompt_tokens.is_(None) | ~exists().where(
     accounts.c.name == holds.c.budget
 )
 _HOLD = holds.insert().values(expires_ms=_LATER)
-_THE_HOLD = (holds.c.budget == bindparam("account")) & (holds.c.id == bindparam("hold"))
-_RELEASE = holds.delete().where(_THE_HOLD)
-_UNLESS_LOCKED = select(holds.c.id).where(_THE_HOLD).with_for_update(skip_locked=True)
+# As one text, or the database would look up every pairing of an account with an id.
+_HOLD_KEY = holds.c.budget + holds.c.id
+_THE_HOLDS = _OF_ACCOUNTS & _HOLD_KEY.in_(bindparam("holds", expanding=True))
+_RELEASE = holds.delete().where(_THE_HOLDS)
+_UNLESS_LOCKED = select(_HOLD_KEY).where(_THE_HOLDS).with_for_update(skip_locked=True)
 _RENEW = (
     holds.update()
-    .where(_THE_HOLD, holds.c.id.in_(_UNLESS_LOCKED.correlate(None)))
+    .where(_OF_ACCOUNTS, _HOLD_KEY.in_(_UNLESS_LOCKED.correlate(None)))
     .values(expires_ms=_LATER)
 )
 
@@ -186,16 +188,21 @@ def hold(connection: Connection, wanted: Sequence[Hold]) -> None:
         connection.execute(_HOLD, [each._asdict() for each in wanted])
 
 
-def renew(wanted: Sequence[tuple[str, str, int]], connection: Connection) -> None:
-    """Extend holds, each given by its account, its id and its milliseconds left."""
-    rows = [{"account": account, "hold": id, "ms": ms} for account, id, ms in wanted]
-    connection.execute(_RENEW, rows)
+def renew(by_ms: Mapping[int, Sequence[tuple[str, str]]], connection: Connection) -> None:
+    """Give holds, each named by its account and its id, so many milliseconds from now."""
+    for ms, wanted in by_ms.items():
+        for some in batches(wanted):
+            connection.execute(_RENEW, {**_naming(some), "ms": ms})
 
 
 def release(connection: Connection, freed: Sequence[tuple[str, str]]) -> None:
-    """Remove holds, each given by its account and its id."""
-    if freed:
-        connection.execute(_RELEASE, [{"account": account, "hold": id} for account, id in freed])
+    """Remove holds, each named by its account and its id."""
+    for some in batches(freed):
+        connection.execute(_RELEASE, _naming(some))
+
+
+def _naming(some: Sequence[tuple[str, str]]) -> dict[str, list[str]]:
+    return {"accounts": list(dict(some)), "holds": [account + id for account, id in some]}
 
 
 def sweep(connection: Connection, written: int) -> None:

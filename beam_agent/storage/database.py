@@ -56,9 +56,11 @@ class Database:
             self._slots.put(None)
         _open.add(self)
 
-    def submit(self, work: Callable[[Connection], _T], mode: Mode) -> Future[_T]:
+    def submit(
+        self, work: Callable[[Connection], _T], mode: Mode, first: bool = False
+    ) -> Future[_T]:
         job = functools.partial(self.transact, work, mode, monotonic())
-        return self.threads.submit(job, writes=mode not in READING)
+        return self.threads.submit(job, writes=mode not in READING, first=first)
 
     def transact(self, work: Callable[[Connection], _T], mode: Mode, asked: float = 0) -> _T:
         """Run `work` in one transaction. `asked` is when it was submitted, if it was."""
@@ -72,10 +74,10 @@ class Database:
             with nullcontext() if mode in READING else self.backend.writing:
                 result = self._attempt(asked, lambda: self._run(work, mode))
             if mode == "erase" and result:
-                self._attempt(asked, lambda: self._clear(self.backend.scrub))
+                self._attempt(asked, lambda: self._on_driver(self.backend.scrub))
             elif mode == "retract" and result:
                 with suppress(StoreError):  # The caller would repeat what has been committed.
-                    self._attempt(asked, lambda: self._clear(self.backend.empty_log))
+                    self._attempt(asked, lambda: self._on_driver(self.backend.empty_log))
             return result
         finally:
             self._slots.put(None)
@@ -119,7 +121,7 @@ class Database:
     def _patiently(self, step: Callable[[], _T]) -> _T:
         return outwait(self.stalls.timeout_s, step)
 
-    def _clear(self, how: Callable[[Any], object]) -> None:
+    def _on_driver(self, how: Callable[[Any], object]) -> None:
         with self._patiently(self._engine.connect) as connection:
             how(connection.connection.dbapi_connection)
 
@@ -146,8 +148,7 @@ class Database:
         elif version is None and not create:
             return False
         else:
-            with self._engine.connect() as connection:
-                self.backend.configure(connection.connection.dbapi_connection)
+            self._patiently(lambda: self._on_driver(self.backend.configure))
             if version != migrations.latest():
                 self._patiently(lambda: self._run(self._migrate, "write"))
         self._ready = True

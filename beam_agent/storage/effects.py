@@ -13,7 +13,6 @@ from sqlalchemy import (
     Text,
     func,
     select,
-    update,
 )
 
 from .expiry import KEEP_MS, sweep_sometimes
@@ -65,11 +64,6 @@ def claim(leases: Sequence[Lease], connection: Connection) -> list[int | bytes |
         results = {row.id: row.result for row in rows}
     sweep_sometimes(connection, effects, len(leases))
     return [won.get(lease.holder) or results.get(lease.id) for lease in leases]
-
-
-def renew(lease: Lease, connection: Connection) -> None:
-    mine = update(effects).where(effects.c.id == lease.id, effects.c.holder == lease.holder)
-    connection.execute(mine.values(held_until_ms=now_ms() + lease.lease_ms))
 
 
 def finish(leases: Sequence[Lease], connection: Connection) -> list[bytes]:

@@ -31,7 +31,7 @@ from sqlalchemy import (
 from .. import _json
 from .errors import StoreError
 from .expiry import KEEP_MS, sweep_sometimes
-from .schema import Key, metadata, now_ms, upsert
+from .schema import Key, batches, metadata, now_ms, upsert
 
 FORMAT_VERSION = 2
 
@@ -330,9 +330,8 @@ def _tip_row(id: str, tip: Tip, worker: str) -> dict[str, Any]:
 
 
 def _rows(connection: Connection, statement: Any, ids: Sequence[str]) -> Iterator[Any]:
-    """A few at a time, since a database limits a statement's parameters."""
-    for start in range(0, len(ids), _MOST_PROBES):
-        yield from connection.execute(statement, {"ids": ids[start : start + _MOST_PROBES]})
+    for some in batches(ids, _MOST_PROBES):
+        yield from connection.execute(statement, {"ids": some})
 
 
 def _load(

@@ -1,6 +1,7 @@
 """What features build their tables and statements from, alike on both databases."""
 
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
 from sqlalchemy import BigInteger, MetaData, Table, Text
 from sqlalchemy.dialects import postgresql, sqlite
@@ -14,6 +15,7 @@ Key = Text().with_variant(Text(collation="C"), "postgresql")
 """Text that sorts by code point, so that ranges and prefixes use the index."""
 
 _MAX_KEY_BYTES = 1024
+_T = TypeVar("_T")
 
 
 class now_ms(FunctionElement[int]):
@@ -36,6 +38,11 @@ def _postgresql_now(*_: Any, **__: Any) -> str:
 def upsert(dialect: str, table: Table) -> sqlite.Insert | postgresql.Insert:
     """Return an insert that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
     return sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
+
+
+def batches(rows: Sequence[_T], size: int = 10_000) -> Iterator[Sequence[_T]]:
+    """Split rows among statements, each of which takes at most 32,766 parameters on SQLite."""
+    return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
 def check_key(name: str, value: object) -> str:

@@ -1,6 +1,8 @@
 """Sessions' rows: a head that one holder at a time may move, and its turns, in order."""
 
+import functools
 from collections.abc import Sequence
+from time import monotonic
 from typing import Any
 from uuid import uuid4
 
@@ -48,13 +50,14 @@ _this = heads.c.id == bindparam("key")
 _held = (_this, heads.c.holder == bindparam("token"))
 _until = now_ms() + bindparam("lease_ms", type_=BigInteger)
 _HEAD = heads.select().where(_this)
+_long_free = heads.c.held_until_ms < now_ms() - 60_000
+_given_up = (heads.c.held_until_ms == bindparam("unrenewed")) & (heads.c.held_until_ms < now_ms())
 _TAKE = (
     heads.update()
-    .where(_this, heads.c.held_until_ms < now_ms())
+    .where(_this, _long_free | _given_up)
     .values(holder=bindparam("token"), held_until_ms=_until)
     .returning(heads)
 )
-_RENEW = heads.update().where(*_held).values(held_until_ms=_until)
 _RESUME = heads.update().where(*_held).values(resuming=True)
 _RELEASE = heads.update().where(*_held).values(holder=None, held_until_ms=0)
 _ADVANCE = _RELEASE.values(resuming=False, updated_ms=now_ms())
@@ -75,29 +78,31 @@ def turns_since(connection: Connection, id: str, seen: int) -> Sequence[Any]:
 
 
 class Lease:
-    """The right to take a session's next turn. It lapses unless it is renewed."""
+    """The right to take a session's next turn. It lapses unless it is renewed.
+
+    Live holders' leases lapse too, while the store is locked or down. So one that has lapsed in
+    the last minute is taken only after its holder has had time to renew it, with the store at work.
+    """
 
     def __init__(self, id: str, seconds: float) -> None:
-        self.seconds = seconds
+        self.holder = uuid4().hex
         self.marking = False
         """Set until `mark_resuming` is confirmed. No tool has run yet, so `release` undoes it."""
         self._id = id
-        self._mine = {"key": id, "token": uuid4().hex}
+        self._mine = {"key": id, "token": self.holder}
         self._timed = {**self._mine, "lease_ms": round(seconds * 1000)}
+        self._watch = _Watch(0.3 * seconds)
 
     def take(self, connection: Connection) -> Any:
         """Return the session's head, or None while another holds it."""
-        if taken := connection.execute(_TAKE, self._timed).first():
+        values = {**self._timed, "unrenewed": self._watch.unrenewed}
+        if taken := connection.execute(_TAKE, values).first():
             return taken
-        zeros = dict.fromkeys(("turns", "length", "updated_ms", "held_until_ms"), 0)
-        new = upsert(connection.dialect.name, heads).values(
-            id=self._id, epoch=uuid4().hex, resuming=False
-        )
-        connection.execute(new.values(zeros).on_conflict_do_nothing())
-        return connection.execute(_TAKE, self._timed).first()
-
-    def renew(self, connection: Connection) -> None:
-        connection.execute(_RENEW, self._timed)
+        if (held := head(connection, self._id)) is None:
+            new = {**self._timed, "epoch": uuid4().hex}
+            return connection.execute(_create(connection.dialect.name), new).first()
+        self._watch.saw(held.held_until_ms)
+        return None
 
     def release(self, connection: Connection) -> None:
         connection.execute(heads.delete().where(*_held, heads.c.metrics.is_(None)), self._mine)
@@ -131,6 +136,32 @@ class Lease:
         connection.execute(heads.delete().where(heads.c.id == self._id))
         connection.execute(turns.delete().where(turns.c.session_id == self._id))
         return True
+
+
+class _Watch:
+    """Finds the end of another's lease that has stayed the same for `patience_s`."""
+
+    def __init__(self, patience_s: float) -> None:
+        self._patience_s = patience_s
+        self._end_ms: int | None = None
+        self._looked = self._watched_s = 0.0
+
+    @property
+    def unrenewed(self) -> int | None:
+        return self._end_ms if self._watched_s >= self._patience_s else None
+
+    def saw(self, end_ms: int) -> None:
+        # A long gap between looks counts for little, since the holder may have been kept out too.
+        gap_s = min(monotonic() - self._looked, self._patience_s / 6)
+        self._watched_s = self._watched_s + gap_s if end_ms == self._end_ms else 0
+        self._end_ms, self._looked = end_ms, monotonic()
+
+
+@functools.cache
+def _create(dialect: str) -> Any:
+    mine = {"id": bindparam("key"), "holder": bindparam("token"), "held_until_ms": _until}
+    new = upsert(dialect, heads).values(**mine, turns=0, length=0, updated_ms=0, resuming=False)
+    return new.on_conflict_do_nothing().returning(heads)
 
 
 def _check_held(rows: int) -> None:

@@ -1,15 +1,19 @@
 """A hold in a store lapses unless it is renewed, so a dead process soon gives its room back."""
 
+from collections import defaultdict
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from math import ceil
 from time import monotonic, monotonic_ns
 
 from ...storage import Store, budgets
+from ...storage.leases import RENEWALS_PER_LEASE
 from ..limits import MS
 
 LEASE_MS = 30_000
-_RENEWALS_PER_LEASE = 10
+_LENGTHS = 30
+"""A renewal rounds each hold's time up to one of so many lengths, and has a statement for each."""
 
 
 def lease_ms(lapses: float) -> int:
@@ -41,9 +45,11 @@ class Leases:
         self._holds.pop(hold, None)
 
     def renew_if_due(self) -> None:
-        due = monotonic() >= self._renewed + LEASE_MS / 1000 / _RENEWALS_PER_LEASE
+        due = monotonic() >= self._renewed + LEASE_MS / 1000 / RENEWALS_PER_LEASE
         if due and self._holds and (self._job is None or self._job.done()):
             self._renewed = monotonic()
-            holds = [(account, id, lease_ms(end)) for id, (account, end) in self._holds.items()]
+            step, holds = LEASE_MS // _LENGTHS, defaultdict(list)
+            for id, (account, end) in self._holds.items():
+                holds[max(ceil(lease_ms(end) / step), 0) * step].append((account, id))
             with suppress(RuntimeError):  # No thread could start.
-                self._job = self._store.write_soon(partial(budgets.renew, holds), durable=False)
+                self._job = self._store.write_first(partial(budgets.renew, holds))

@@ -1,0 +1,146 @@
+"""A live process keeps its leases, however busy it or its store is."""
+
+import asyncio
+import sqlite3
+import time
+from contextlib import closing, contextmanager
+from threading import Event
+
+import pytest
+from sqlalchemy import Engine, event, make_url
+
+from beam_agent import Agent, Budget, Session, drain
+from beam_agent.storage import Store, sessions
+from beam_agent.testing import FunctionModel, ScriptedModel
+from tests.support.budgets import Held
+from tests.support.stores import locked, sql
+
+LEASE_S = 1.0
+SESSIONS = "SELECT held_until_ms FROM beam_agent_sessions WHERE holder IS NOT NULL"
+HOLDS = "SELECT expires_ms FROM beam_agent_budget_holds"
+
+
+@pytest.fixture(autouse=True)
+def short_leases(monkeypatch):
+    monkeypatch.setattr("beam_agent.sessions.stored.LEASE_SECONDS", LEASE_S)
+    monkeypatch.setattr("beam_agent.guard.stored.leases.LEASE_MS", round(LEASE_S * 1000))
+
+
+def ends_of(url, query):
+    """Read as another process would, outside this one's queue."""
+    with closing(sqlite3.connect(make_url(url).database)) as other:
+        return [end for (end,) in other.execute(query)]
+
+
+def is_renewed(url, query):
+    """Say whether the one lease moves on. It blocks the loop, and only waits for a failure."""
+    deadline, seen = time.monotonic() + 5, set()
+    while len(seen) < 3 and time.monotonic() < deadline:
+        seen.update(ends_of(url, query))
+        time.sleep(0.02)
+    return len(seen) == 3
+
+
+@contextmanager
+def backlog(url):
+    over = Event()
+    for _ in range(1000):
+        Store(url).write_soon(lambda _: over.wait(0.02), durable=False)
+    try:
+        yield
+    finally:
+        over.set()
+
+
+class Waiting:
+    def __init__(self):
+        self.asked, self.let_go = asyncio.Semaphore(0), asyncio.Event()
+        self.agent = Agent(FunctionModel(self._answer))
+
+    async def _answer(self, request):
+        self.asked.release()
+        await self.let_go.wait()
+        return "ok"
+
+    async def start(self, url, id="s", **options):
+        session = await Session.open(self.agent, id, store=url)
+        task = asyncio.create_task(session.run("go", **options))
+        await self.asked.acquire()
+        return task
+
+
+async def test_a_sessions_renewal_goes_ahead_of_a_backlog(sqlite_url):
+    task = await (model := Waiting()).start(sqlite_url)
+    with backlog(sqlite_url):
+        renewed = is_renewed(sqlite_url, SESSIONS)
+    model.let_go.set()
+    assert (await task).ok and renewed
+
+
+async def test_a_budgets_renewal_goes_ahead_of_a_backlog(sqlite_url):
+    task = await (model := Held()).start(Budget(max_tokens=100, store=sqlite_url, name="b"))
+    with backlog(sqlite_url):
+        renewed = is_renewed(sqlite_url, HOLDS)
+    model.let_go.set()
+    assert (await task).ok and renewed
+
+
+async def test_a_lease_is_renewed_before_a_blocked_loop_hears_that_it_is_taken(sqlite_url):
+    session = await Session.open(Agent(ScriptedModel(["ok"])), "s", store=sqlite_url)
+    with locked(sqlite_url):
+        task = asyncio.create_task(session.run("go"))
+        await asyncio.sleep(0.05)
+    renewed = is_renewed(sqlite_url, SESSIONS)
+    assert (await task).ok and renewed
+
+
+async def test_a_lease_is_renewed_while_a_save_that_nobody_awaits_is_queued(sqlite_url):
+    task = await Waiting().start(sqlite_url)
+    with backlog(sqlite_url):
+        while not task.done():
+            task.cancel()
+            await asyncio.sleep(0.01)
+        renewed = is_renewed(sqlite_url, SESSIONS)
+    assert await drain() and renewed
+    assert ends_of(sqlite_url, SESSIONS) == []
+    assert sql(sqlite_url, "SELECT turns FROM beam_agent_sessions") == [(1,)]
+
+
+async def test_many_leases_are_renewed_together(store_url):
+    def count(connection, cursor, statement, parameters, context, many):
+        if statement.startswith("UPDATE") and " IN (" in statement and not many:
+            table = statement.split()[1]
+            most[table] = max(most.get(table, 0), cursor.rowcount)
+
+    model, most = Waiting(), {}
+    tenants = Budget(max_tokens=10**9, store=store_url, name="tenants")
+    tasks = [await model.start(store_url, f"s{n}", budget=tenants.of(str(n % 3))) for n in range(9)]
+    event.listen(Engine, "after_cursor_execute", count)
+    try:
+        async with asyncio.timeout(20):
+            while most != {"beam_agent_sessions": 9, "beam_agent_budget_holds": 9}:
+                await asyncio.sleep(0.02)
+    finally:
+        model.let_go.set()
+        runs = await asyncio.gather(*tasks)
+        event.remove(Engine, "after_cursor_execute", count)
+    assert all(run.ok for run in runs) and await drain()
+    assert sql(store_url, HOLDS) == []
+
+
+def test_a_lease_that_lapsed_in_an_outage_is_left_to_its_holder_for_a_while(store):
+    holder, rival = (sessions.Lease("s", LEASE_S) for _ in range(2))
+    assert store.write_sync(holder.take) and not store.write_sync(rival.take)
+    time.sleep(LEASE_S)
+    looks = 1
+    while not store.write_sync(rival.take):
+        looks += 1
+        time.sleep(0.02)
+    assert looks >= 6
+
+
+def test_a_lease_that_lapsed_long_ago_is_taken_at_once(store):
+    holder, rival = (sessions.Lease("s", LEASE_S) for _ in range(2))
+    store.write_sync(holder.take)
+    sql(store, "UPDATE beam_agent_sessions SET held_until_ms = held_until_ms - 62000")
+    assert store.write_sync(rival.take).holder == rival.holder

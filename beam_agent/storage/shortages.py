@@ -3,11 +3,13 @@
 import errno
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from time import monotonic, sleep
 from typing import TypeVar
 
 _T = TypeVar("_T")
 _SERVER_IS_FULL = ("too many clients", "too many connections", "connection slots")
+_SQLITE_CANT_OPEN = "unable to open database file"
 _SERVER_IS_DOWN = (
     "Connection refused",
     "database system is",
@@ -21,7 +23,7 @@ def outwait(timeout_s: float, step: Callable[[], _T], restarts: bool = False) ->
 
     With `restarts`, wait for a server that is down too.
     """
-    deadline = monotonic() + timeout_s
+    deadline, doubts = monotonic() + timeout_s, 0
     while True:
         try:
             return step()
@@ -32,6 +34,8 @@ def outwait(timeout_s: float, step: Callable[[], _T], restarts: bool = False) ->
                 cause = "this process has too many open files"
             elif restarts and any(phrase in str(error) for phrase in _SERVER_IS_DOWN):
                 cause = "the server is down"
+            elif _SQLITE_CANT_OPEN in str(error) and (doubts := doubts + 1) <= 3:
+                continue  # A shortage may have passed before we looked.
             else:
                 raise
         if monotonic() > deadline:
@@ -42,8 +46,9 @@ def outwait(timeout_s: float, step: Callable[[], _T], restarts: bool = False) ->
 def _out_of_descriptors() -> bool:
     """Try to open some, since SQLite's errors and a failed import's don't name this cause."""
     try:
-        for descriptor in os.pipe():  # Two, as a connection needs.
-            os.close(descriptor)
+        with ExitStack() as opened:
+            for _ in range(4):  # For a database, its log, the log's index and their directory.
+                opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
     except OSError:
         return True
     return False

@@ -189,6 +189,31 @@ def test_a_shortage_of_descriptors_is_waited_out_and_not_remembered(store_url):
     assert (done.stdout, done.returncode) == ("True\n", 0), done.stderr
 
 
+@pytest.mark.parametrize("spare", [1, 2])
+def test_a_few_spare_descriptors_are_a_shortage_too(sqlite_url, tmp_path, spare):
+    code = """
+        import os, resource, sys, threading
+        from contextlib import suppress
+        from beam_agent.storage import Store
+        spare, (old, new) = int(sys.argv[1]), map(Store, sys.argv[2:])
+        old.write_sync(lambda _: None)
+        old.close()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        for store in old, new:
+            taken = []
+            with suppress(OSError):
+                while True:
+                    taken.append(os.dup(1))
+            for _ in range(spare):
+                os.close(taken.pop())
+            (freeing := threading.Timer(0.3, lambda: [*map(os.close, taken)])).start()
+            print(store.write_sync(lambda _: "written"))
+            freeing.join()
+    """
+    done = python(code, str(spare), sqlite_url, str(tmp_path / "new.db"))
+    assert done.stdout == "written\n" * 2, done.stderr
+
+
 @pytest.mark.parametrize("source", ["user", "query", "PGPASSWORD", "passfile"])
 def test_a_password_reaches_the_server_and_no_error_or_log(source, tmp_path, monkeypatch, caplog):
     secret, encoded, heard = f"{MARKER}@1", f"{MARKER}%401", []

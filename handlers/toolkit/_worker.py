@@ -4,7 +4,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from itertools import chain
 from time import monotonic, sleep
 from typing import Any, Generic, TypeVar
 
@@ -18,8 +17,9 @@ from beam_agent._text import describe
 FLUSH_SECONDS = 5.0
 """How long a detach, or the process's exit, waits for a sink."""
 
-_CLOSING_DELAY_S = 0.25
-_OUTAGE_DELAYS_S = (30.0,) * 120
+_LEAST_DELAY_S = 0.25
+_OUTAGE_DELAY_S = 30.0
+_LONGEST_OUTAGE_S = 3600.0
 _T = TypeVar("_T")
 _log = notices.divert("beam_agent.handlers")  # A `FaultLog` writes to it too.
 _open: "set[Worker[Any]]" = set()
@@ -62,7 +62,7 @@ class Worker(Generic[_T]):
     def _start(self) -> None:
         self.dropped = self._accepted = self._settled = self._flush_until = 0
         self._dropped_before_overflow: int | None = None
-        self._failing = self._given_up = False
+        self._failing = self._given_up = self._hurried = False
         self._queue: deque[_T] = deque()
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
@@ -97,6 +97,7 @@ class Worker(Generic[_T]):
         """Wait until all that was put so far is delivered or dropped. Return False on timeout."""
         with self._lock:
             goal = self._flush_until = self._accepted
+            self._hurried = True
             self._changed.notify_all()
             return self._changed.wait_for(lambda: self._settled >= goal, timeout_s)
 
@@ -153,8 +154,10 @@ class Worker(Generic[_T]):
         return flushing or len(self._queue) >= self._batch_size
 
     def _deliver(self, batch: list[_T]) -> bool:
-        tries_left = len(self._retry_delays_s) + 1
-        for delay in chain(self._retry_delays_s, _OUTAGE_DELAYS_S, [None]):
+        tries_left, latest = len(self._retry_delays_s) + 1, monotonic() + _LONGEST_OUTAGE_S
+        delays = iter(self._retry_delays_s)
+        while True:
+            self._hurried = False
             try:
                 self._sink(batch)
             except BaseException as error:
@@ -165,20 +168,24 @@ class Worker(Generic[_T]):
                 with suppress(Exception):  # A faulty test mustn't end the thread.
                     tries_left += bool(self._is_outage(error))
                 hopeless = self._given_up or isinstance(error, Undeliverable)
-                if delay is None or not tries_left or hopeless:
-                    break
-                self._pause(delay)
+                if not tries_left or hopeless:
+                    return False
             else:
                 self._failing = False
                 return True
-        return False
+            if (delay_s := next(delays, None)) is not None:
+                self._pause(delay_s, until=lambda: self._closed)
+            elif monotonic() < latest:  # The outage may be over, so a flush gets a try of its own.
+                self._pause(_OUTAGE_DELAY_S, until=lambda: self._closed or self._hurried)
+            else:
+                return False
 
-    def _pause(self, delay_s: float) -> None:
-        # Closing cuts a delay short, but not to nothing, or a blip would use up every try.
-        least_s = min(delay_s, _CLOSING_DELAY_S)
+    def _pause(self, delay_s: float, until: Callable[[], bool]) -> None:
+        # A delay may be cut short, but not to nothing, or a blip would use up every try.
+        least_s = min(delay_s, _LEAST_DELAY_S)
         sleep(least_s)
         with self._lock:
-            self._changed.wait_for(lambda: self._closed, delay_s - least_s)
+            self._changed.wait_for(until, delay_s - least_s)
 
 
 def dropped_items() -> int:

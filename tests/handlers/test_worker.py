@@ -109,6 +109,21 @@ async def test_drain_hurries_a_lingering_batch_and_closes_nothing():
     worker.close()
 
 
+def test_a_flush_after_a_long_outage_does_not_wait_for_the_next_try():
+    tries = []
+
+    def sink(batch):
+        tries.append(batch)
+        if len(tries) <= 2:
+            raise ConnectionError
+
+    worker = Worker("w", sink, retry_delays_s=[0], is_outage=lambda _: True)
+    worker.put(1)
+    eventually(lambda: len(tries) == 2)
+    assert worker.flush() and worker.close()
+    assert (tries, worker.dropped) == ([[1]] * 3, 0)
+
+
 def test_an_is_outage_that_raises_costs_only_its_batch():
     got = []
     worker = Worker(

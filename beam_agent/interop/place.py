@@ -7,7 +7,7 @@ from typing import NamedTuple
 import httpx2
 
 from .._runtime.notices import divert
-from ..guard.inheritance import inherited_budgets
+from ..guard.inheritance import find_sponsor, inherited_budgets
 from ..guard.spans import Abandoned, Span, current
 from ..models.tab import current_tab
 from ..usage import UNKNOWN
@@ -51,13 +51,14 @@ class Place(NamedTuple):
 
     def note_other(self, request: httpx2.Request) -> None:
         """Mark the usage as incomplete if a request that passes untouched may cost something."""
-        if self.span and may_cost(request) and not self.is_billed:
-            if self.span.ledger.limits_cost():
-                _warn_of_unknown_cost(request.url.host)
-            if self.watch:
-                self.watch.scope.note_unmetered()
-            else:
-                self.span.ledger.note(UNKNOWN, replayed=False)
+        if not may_cost(request) or self.is_billed:
+            return
+        if (sponsor := find_sponsor(self.span)) and sponsor.limits_cost():
+            _warn_of_unknown_cost(request.url.host)
+        if self.span and self.watch:
+            self.watch.scope.note_unmetered()
+        elif self.span:
+            self.span.ledger.note(UNKNOWN, replayed=False)
 
     def context(self) -> Context:
         """Copy the caller's context, and put back the run that a plain thread has lost."""

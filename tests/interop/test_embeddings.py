@@ -1,5 +1,6 @@
 """Requests for embeddings answer to limits on spending, though they are no turns."""
 
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import pytest
 
 import beam_agent
 from beam_agent import Agent, Budget, Guardrails, RunError, interop
+from beam_agent.models import Prices
 from beam_agent.testing import ScriptedModel, call
 
 MODEL = "text-embedding-3-small"  # Listed at $0.02 for a million tokens.
@@ -93,3 +95,21 @@ async def test_a_request_of_unknown_cost_under_a_cost_limit_is_logged_once(caplo
     await beam_agent.drain()
     assert caplog.text.count("a request to pictures.invalid") == 1
     assert not scope.run.usage.complete
+
+
+async def test_so_is_one_by_a_task_that_outlives_its_run(caplog):
+    async def paint():
+        await ended.wait()
+        with client() as http:
+            http.post("http://late.invalid/images/generations", json={"prompt": "A cat"})
+
+    async def start() -> None:
+        tasks.append(asyncio.create_task(paint()))
+
+    tasks, ended = [], asyncio.Event()
+    model = ScriptedModel([call("start"), "Started."], prices=Prices(1, 1))
+    assert (await Agent(model, tools=[start], budget=Budget(max_cost_usd=1)).run("Go.")).ok
+    ended.set()
+    await tasks[0]
+    await beam_agent.drain()
+    assert "a request to late.invalid" in caplog.text

@@ -59,12 +59,14 @@ _NOTE_WARNING = (
 )
 _RECEIPT = select(receipts.c.number).where(receipts.c.id == bindparam("payer"))
 _LIVE = holds.c.expires_ms >= select(now_ms()).scalar_subquery()
+_LONG_LOST = holds.c.expires_ms < select(now_ms() - _DAY_MS).scalar_subquery()
 _OF_ACCOUNTS = holds.c.budget.in_(bindparam("accounts", expanding=True))
 _HELD = (
     select(
         holds.c.budget,
         *(func.sum(each).filter(_LIVE) for each in (holds.c.tokens, holds.c.cost)),
         *(func.sum(each).filter(~_LIVE) for each in (holds.c.prompt_tokens, holds.c.prompt_cost)),
+        func.count().filter(_LONG_LOST),
     )
     .where(_OF_ACCOUNTS)
     .group_by(holds.c.budget)
@@ -72,7 +74,7 @@ _HELD = (
 _HELD_BY_OTHERS = _HELD.where(holds.c.id.not_in(bindparam("but", expanding=True)))
 _GIVE_UP = (
     holds.delete()
-    .where(_OF_ACCOUNTS, holds.c.expires_ms < select(now_ms() - _DAY_MS).scalar_subquery())
+    .where(_OF_ACCOUNTS, _LONG_LOST)
     .returning(holds.c.budget, holds.c.prompt_tokens, holds.c.prompt_cost)
 )
 _CHARGES_NOTHING = holds.c.prompt_tokens.is_(None) | ~exists().where(
@@ -115,6 +117,7 @@ class Held(NamedTuple):
 
     room: Pair = (0, 0)
     lost: Pair = (0, 0)
+    to_write_off: bool = False
 
 
 def charged(connection: Connection, account: str) -> Pair:
@@ -127,8 +130,8 @@ def held(connection: Connection, ids: Collection[str], but: Sequence[str] = ()) 
     found = dict.fromkeys(ids, Held())
     query, values = _HELD_BY_OTHERS if but else _HELD, {"accounts": list(ids), "but": but}
     for account, *sums in connection.execute(query, values):
-        tokens, cost, lost_tokens, lost_cost = (int(each or 0) for each in sums)
-        found[account] = Held((tokens, cost), (lost_tokens, lost_cost))
+        tokens, cost, lost_tokens, lost_cost, long_lost = (int(each or 0) for each in sums)
+        found[account] = Held((tokens, cost), (lost_tokens, lost_cost), long_lost > 0)
     return found
 
 

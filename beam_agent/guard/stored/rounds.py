@@ -104,7 +104,7 @@ def _write(connection: Connection, entries: Sequence[Entry]) -> None:
     freed = [(e.account.id, each.hold) for e in entries for each in e.unsaved() if each.hold]
     budgets.release(connection, freed)
     held = budgets.held(connection, charges)
-    budgets.write_off(connection, [id for id, each in held.items() if any(each.lost)])
+    budgets.write_off(connection, [id for id, each in held.items() if each.to_write_off])
     warnings = {}
     for entry in entries:
         id = entry.account.id

@@ -91,9 +91,9 @@ class StoreCalls:
 
 async def warm_up(store: "Store") -> None:
     """Migrate, connect and compile ahead of a worker's first activations, which would all wait."""
-    from ...storage import longterm, replays  # Needs the [sql] extra.
+    from ...storage import longterm, longterm_records, replays  # Needs the [sql] extra.
 
     calls = StoreCalls(store)
     await calls.finish(store.write(lambda connection: None))
-    query = longterm.Query("nobody", "nobody's", ["nothing"], aliases=[""])
+    query = longterm_records.Query("nobody", "nobody's", ["nothing"], aliases=[""])
     await calls.finish(replays.find(store, ""), store.read(partial(longterm.look_up, [query])))

@@ -23,7 +23,7 @@ from .launches import Build
 
 if TYPE_CHECKING:
     from ...storage import Store
-    from ...storage.longterm import Fork
+    from ...storage.longterm_records import Fork
 
 _ROUNDING_MS = 5
 
@@ -39,7 +39,7 @@ class Worker:
     def may_have_been_replaced(self, by: str | None, stored_at: float, fork: "Fork") -> bool:
         """Judge the worker that stored what is to be undone. An update replaces earlier builds."""
         build = self.build
-        if build.is_local or by == self.id or fork.undo[0].built_ms != build.at_ms:
+        if build.keeps_workers or by == self.id or fork.undo[0].built_ms != build.at_ms:
             return False
         return not build.may_be_flink or stored_at > self.began or bool(fork.redo)
 

@@ -21,19 +21,8 @@ from typing import Any, NamedTuple
 from ...guard.limits import digest
 from ...storage import StoreError
 from ...storage.grouping import read_grouped, write_grouped
-from ...storage.longterm import (
-    EMPTY,
-    Commit,
-    Entry,
-    Found,
-    Head,
-    Query,
-    Value,
-    Values,
-    commit,
-    find_fork,
-    look_up,
-)
+from ...storage.longterm import commit, find_fork, look_up
+from ...storage.longterm_records import EMPTY, Commit, Entry, Found, Head, Query, Value, Values
 from ...storage.schema import check_key
 from ..faults import JobFault
 from .calls import StoreCalls

@@ -20,7 +20,7 @@ from apache_beam.runners.portability.prism_runner import PrismRunner
 from ...telemetry import unique_id
 
 _SEPARATOR = "\0"
-_LOCAL_RUNNERS = BundleBasedDirectRunner, FnApiRunner, PrismRunner, SwitchingDirectRunner
+_KEEP_THEIR_WORKERS = BundleBasedDirectRunner, FnApiRunner, PrismRunner, SwitchingDirectRunner
 
 
 class Launch(NamedTuple):
@@ -32,13 +32,13 @@ class Build(NamedTuple):
     """When the pipeline was built, and the step's name, by which a runner finds its state.
 
     Only a job that `is_stream` can be updated or restored. One that `has_handover` may take over
-    windows' state. A runner that `is_local` never replaces a worker.
+    windows' state. A runner that `keeps_workers` never replaces one.
     """
 
     at_ms: int = 0
     step: str = ""
     is_stream: bool = False
-    is_local: bool = True
+    keeps_workers: bool = True
     may_be_flink: bool = False
     is_jar: bool = False
     has_handover: bool = False
@@ -50,7 +50,7 @@ class Build(NamedTuple):
             at_ms=time_ns() // 1_000_000,
             step=step,
             is_stream=not source.is_bounded,
-            is_local=isinstance(pipeline.runner, _LOCAL_RUNNERS),
+            keeps_workers=isinstance(pipeline.runner, _KEEP_THEIR_WORKERS),
             may_be_flink=_may_be_flink(pipeline),
             is_jar=_is_jar(pipeline),
             has_handover=has_handover,

@@ -9,7 +9,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
-from ...storage.longterm import Entry, Fork, Value, Values
+from ...storage.longterm_records import Entry, Fork, Value, Values
 from ..faults import JobFault
 from .launches import Build
 

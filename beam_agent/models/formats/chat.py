@@ -14,9 +14,9 @@ from ..http.reader import Json, Reader
 from ..protocol import ModelError, Reply, Request, ToolSpec
 from ..refusals import unless_among
 from ..tab import Progress
-from ..text_tokens import text_tokens
 from . import codec, strict_servers
 from .constraints import OPENAI_HOSTS
+from .cut_prompts import check_prompt_was_whole
 from .dialects import OPENAI
 from .reasoning import ReasoningModel
 from .statements import OpenAIStatement
@@ -29,14 +29,6 @@ _NO_CALL_POSSIBLE = (
 )
 _OLLAMA = "fp_ollama"
 """The `system_fingerprint` of each of Ollama's replies."""
-_PROMPT_WAS_CUT = (
-    "Ollama cut the prompt to {} tokens, so the model didn't see all of it. Give the server a "
-    "larger OLLAMA_CONTEXT_LENGTH"
-)
-_LEAST_CUT_PROMPT = 1024
-"""Half of the smallest window that Ollama has had by default."""
-_MOST_OVERESTIMATED = 1.5
-_WORD = re.compile(r'\w[^\s,:;"]*')
 _FORMAT_SETTINGS = re.compile(r"response_format|json_schema|grammar|structured_outputs|guided_\w+")
 
 
@@ -124,9 +116,8 @@ class _ChatReader(Reader):
             raise codec.cut_short()
         usage = self.statement.usage()
         codec.check_ending(self._reason, usage)
-        if self._server == _OLLAMA and usage and _was_cut(self._prompt, usage.input_tokens):
-            message = _PROMPT_WAS_CUT.format(usage.input_tokens)
-            raise ModelError("context_overflow", message, usage=usage)
+        if self._server == _OLLAMA and usage:
+            check_prompt_was_whole(self._prompt, usage)
         if self._is_under_a_grammar and not self._calls:
             raise ModelError("invalid_request", _NO_CALL_POSSIBLE, usage=usage)
         fields: Json = {name: "".join(parts) for name, parts in self._reasoning.items()}
@@ -197,25 +188,6 @@ def _calls_in(message: Json) -> Sequence[Json]:
         return calls  # type: ignore[no-any-return]
     legacy = message.get("function_call")
     return [{"function": legacy}] if legacy and any(legacy.values()) else ()
-
-
-def _was_cut(prompt: Sequence[Message], reported: int | None) -> bool:
-    """Ollama cuts a prompt to its window in silence, and this API has no way to forbid that.
-
-    It does report the size of what was left, and a word is at least one token. But some releases
-    leave cached tokens out of that size, so one that is too small for a full window shows nothing.
-
-    Code and Chinese have few words for their tokens. For them an estimate decides, but only at the
-    sizes that a cut leaves: a window, one token less, or half a window and two.
-    """
-    if reported is None or reported < _LEAST_CUT_PROMPT:
-        return False
-    # Ollama takes the thinking out of earlier replies.
-    texts = [each.content.rpartition("</think>")[2] for each in prompt]
-    fills_a_window = any((reported + offset).bit_count() == 1 for offset in (0, 1, -2))
-    if fills_a_window and reported * _MOST_OVERESTIMATED < sum(map(text_tokens, texts)):
-        return True
-    return reported < sum(len(_WORD.findall(text)) for text in texts)
 
 
 def _text(content: Any) -> str:

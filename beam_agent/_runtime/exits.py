@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from multiprocessing import parent_process
 from multiprocessing.util import Finalize, register_after_fork
+from time import monotonic, sleep
 
 _hooks: dict[Callable[[], object], None] = {}
 _stops: list[Callable[[], object]] = []
@@ -29,6 +30,13 @@ def before_exit_hooks(stop: Callable[[], object]) -> None:
 def after_exit_hooks(close: Callable[[], object]) -> None:
     """Have `close` release something that any of the hooks may still use."""
     _closers.append(close)
+
+
+def wait_for(is_done: Callable[[], bool], seconds: float) -> None:
+    """Block a hook until other threads are done, or for at most `seconds`."""
+    deadline = monotonic() + seconds
+    while not is_done() and monotonic() < deadline:
+        sleep(0.005)
 
 
 @atexit.register

@@ -55,7 +55,7 @@ async def _call(span: Span, run: "ref[Scope]", model: Model, send: Send, request
     if (scope := run()) is None:
         raise Abandoned
     span.check_live()
-    if scope.inline and scope.stopped and scope.seconds_to_timeout() <= 0:
+    if scope.ledger.inline and scope.stopped and scope.seconds_to_timeout() <= 0:
         raise Abandoned  # Nothing else can stop a `with` block that catches every refusal.
     try:
         if scope.stopped:
@@ -91,7 +91,7 @@ async def _call_as_a_run(model: Model, send: Send, request: Request) -> Reply:
 
 async def _ask_in_time(scope: Scope, sender: _Sender, request: Request) -> Reply:
     """An inline scope has no task of its own for the hard timeout to cancel."""
-    timeout = asyncio.timeout(scope.seconds_to_timeout() if scope.inline else None)
+    timeout = asyncio.timeout(scope.seconds_to_timeout() if scope.ledger.inline else None)
     try:
         async with timeout:
             return await _ask(scope, sender, request)

@@ -135,7 +135,7 @@ class Scope:
             account_id=used.account_id,
             sponsor=find_sponsor(parent, budgets),
         )
-        self.inline = self.ledger.inline = inline
+        self.ledger.inline = inline
         open_span = Span if inline else Span.isolated
         self.span = open_span(events.RUN, parent, self.ledger, {})
         self.span.before_end = self._close_books
@@ -343,7 +343,7 @@ class Scope:
             self.time_unfinished_calls()
         if listening(events.USAGE_RECORDED.name):
             totals = reports.own_totals(self.trace, self._unmetered, self.callbacks)
-            if self.inline:  # Another library runs its tools, out of our sight.
+            if self.ledger.inline:  # Another library runs its tools, out of our sight.
                 del totals["tool_time"]
             if self._timed_out:
                 totals["time_limit"] = round(self.limits.max_execution_time_ms * MS)

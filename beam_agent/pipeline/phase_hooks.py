@@ -1,7 +1,6 @@
 """A phase whose `on_enter` has returned is owed its `on_exit`, even after a cancellation."""
 
 import asyncio
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
@@ -10,7 +9,7 @@ from inspect import isawaitable
 from threading import Lock
 
 from .._runtime.drains import on_drain
-from .._runtime.exits import at_exit
+from .._runtime.exits import at_exit, wait_for
 from .._runtime.forks import after_fork
 from .._runtime.threads import ThreadCall, in_background, in_thread, invoke, is_async, name_of
 from ..guard.spans import Span
@@ -29,14 +28,8 @@ def _none_cut_short() -> bool:
     return all(span.live for span in list(_owing.values()))
 
 
-def _wait_at_exit() -> None:
-    deadline = time.monotonic() + _CLOSING_SECONDS
-    while not _none_cut_short() and time.monotonic() < deadline:
-        time.sleep(0.01)
-
-
 on_drain(_none_cut_short)
-at_exit(_wait_at_exit)
+at_exit(lambda: wait_for(_none_cut_short, _CLOSING_SECONDS))
 
 
 @contextmanager

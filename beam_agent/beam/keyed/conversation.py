@@ -50,7 +50,7 @@ def join_events(events: list[Any]) -> str | list[Part]:
 class Conversation(Behaviour):
     """Runs an `Agent` on each activation's events, or resumes its suspended run."""
 
-    shrinks_unasked = True
+    auto = "oldest"
 
     def __init__(self, source: AgentSource, goal: Goal, options: ElementOptions) -> None:
         self._source = source

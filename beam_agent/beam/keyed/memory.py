@@ -1,7 +1,7 @@
 """Working memory on its way back into a key's state, within its cap."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from ..._runtime.threads import invoke
 from ..._text import describe
@@ -49,8 +49,8 @@ def pack(memory: dict[str, Any], before: Mapping[str, bytes]) -> Packed:
 class Compaction:
     """Keeps memory within its cap. `before` is the memory as this activation found it."""
 
-    shrinks_unasked = False
-    """A function's entries may be facts that it relies on, so only its author can give them up."""
+    auto: Literal["oldest"] | None = None
+    """What "auto" means. A function may rely on its entries, so only its author can drop them."""
 
     async def fit(
         self, packed: Packed, before: Mapping[str, bytes], reserved: int, config: AgentConfig
@@ -58,15 +58,15 @@ class Compaction:
         """Compact memory that is over the soft cap, and say if it was. Raise if over the cap."""
         room = int(config.max_memory_bytes * SOFT_CAP) - reserved
         over = size_of(packed) > room
-        shrinks = config.compactor == "oldest" or (config.compactor and self.shrinks_unasked)
-        if over and callable(config.compactor):
-            packed = pack(await self.compact(config.compactor, unpack(packed)), before)
-        elif over and shrinks:
+        compactor = self.auto if config.compactor == "auto" else config.compactor
+        if over and callable(compactor):
+            packed = pack(await self.compact(compactor, unpack(packed)), before)
+        elif over and compactor:
             packed = self.shrink(packed, before, room)
         if (size := size_of(packed) + reserved) > config.max_memory_bytes:
             raise ValueError(
                 f"working memory is {size} bytes, and max_memory_bytes is {config.max_memory_bytes}"
-                + ("" if shrinks or callable(config.compactor) else _ADVICE)
+                + ("" if compactor else _ADVICE)
             )
         return packed, over
 

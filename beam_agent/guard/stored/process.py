@@ -1,12 +1,13 @@
 """A process has one writer for each store. This is what becomes of them at its exit and a fork."""
 
 import time
+from functools import partial
 from threading import Lock
 from weakref import WeakValueDictionary
 
 from ..._runtime import notices
 from ..._runtime.drains import on_drain
-from ..._runtime.exits import at_exit
+from ..._runtime.exits import at_exit, wait_for
 from ..._runtime.forks import after_fork
 from ...storage import Store
 from ..amounts import ZERO
@@ -27,13 +28,16 @@ def writer_for(store: Store) -> Writer:
 def _store_the_rest() -> None:
     latest = time.monotonic() + _EXIT_SECONDS
     for writer in list(_writers.values()):
-        deadline = min(latest, time.monotonic() + writer.store.patience_s())
-        # Unused holds are waited for too, or they would pass for lost calls.
-        while writer.owing and time.monotonic() < deadline:
-            time.sleep(0.01)
+        seconds = min(latest - time.monotonic(), writer.store.patience_s())
+        wait_for(partial(_owes_nothing, writer), seconds)
         for id, tokens, cost in _charges_of(writer):
             message = "The budget %s in %s is out of reach, and lacks %d tokens (%d nano-USD)"
             _log.error(message, id.replace(SEPARATOR, " "), writer.store, tokens, cost)
+
+
+def _owes_nothing(writer: Writer) -> bool:
+    """Unused holds count too, or they would pass for lost calls."""
+    return not writer.owing
 
 
 def _charges_of(writer: Writer) -> list[tuple[str, int, int]]:
@@ -41,7 +45,7 @@ def _charges_of(writer: Writer) -> list[tuple[str, int, int]]:
 
 
 at_exit(_store_the_rest)
-on_drain(lambda: not any(writer.owing for writer in list(_writers.values())))
+on_drain(lambda: all(map(_owes_nothing, list(_writers.values()))))
 
 
 @after_fork

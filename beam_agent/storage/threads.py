@@ -3,7 +3,6 @@
 A stock executor won't do: it refuses work once the main thread ends, while other threads still run.
 """
 
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
@@ -15,18 +14,17 @@ _IDLE_SECONDS = 60.0
 
 
 class Threads:
-    """Starts jobs in order, but for those that go `first`, in up to `limit` threads."""
+    """Starts jobs in order, in up to `limit` threads."""
 
     def __init__(self, limit: int) -> None:
         self.writes: set[Future[Any]] = set()
         """Each stays until its callbacks have run, since they may submit another."""
         self._limit = limit
-        self._queue: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
-        self._tokens: SimpleQueue[None] = SimpleQueue()  # One for each job in the queue.
+        self._queue: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
         self._lock = Lock()
         self._threads = self._jobs = 0
 
-    def submit(self, work: Callable[[], _T], writes: bool, first: bool) -> Future[_T]:
+    def submit(self, work: Callable[[], _T], writes: bool) -> Future[_T]:
         with self._lock:
             if self._threads <= self._jobs and self._threads < self._limit:
                 self._add_thread()
@@ -34,8 +32,7 @@ class Threads:
         job: Future[_T] = Future()
         if writes:
             self.writes.add(job)
-        (self._queue.appendleft if first else self._queue.append)((job, work))
-        self._tokens.put(None)
+        self._queue.put((job, work))
         return job
 
     def _add_thread(self) -> None:
@@ -49,8 +46,7 @@ class Threads:
     def _serve(self) -> None:
         while True:
             try:
-                self._tokens.get(timeout=_IDLE_SECONDS)
-                self._perform(*self._queue.popleft())
+                self._perform(*self._queue.get(timeout=_IDLE_SECONDS))
             except Empty:
                 with self._lock:
                     if self._threads > self._jobs:

@@ -17,7 +17,8 @@ from beam_agent._text import describe
 FLUSH_SECONDS = 5.0
 """How long a detach, or the process's exit, waits for a sink."""
 
-_LEAST_DELAY_S = 0.25
+_CLOSING_DELAY_S = 0.25
+_FLUSHING_DELAY_S = 1.0
 _OUTAGE_DELAY_S = 30.0
 _LONGEST_OUTAGE_S = 3600.0
 _T = TypeVar("_T")
@@ -157,35 +158,37 @@ class Worker(Generic[_T]):
         tries_left, latest = len(self._retry_delays_s) + 1, monotonic() + _LONGEST_OUTAGE_S
         delays = iter(self._retry_delays_s)
         while True:
-            self._hurried = False
+            self._hurried = outage = False
             try:
                 self._sink(batch)
             except BaseException as error:
                 if not self._failing:  # Once for each outage.
                     _log.warning("The %s sink failed: %s", self.name, describe(error))
                 self._failing = True
-                tries_left -= 1
                 with suppress(Exception):  # A faulty test mustn't end the thread.
-                    tries_left += bool(self._is_outage(error))
+                    outage = bool(self._is_outage(error))
+                tries_left -= not outage
                 hopeless = self._given_up or isinstance(error, Undeliverable)
-                if not tries_left or hopeless:
+                if not tries_left or hopeless or (outage and monotonic() > latest):
                     return False
             else:
                 self._failing = False
                 return True
-            if (delay_s := next(delays, None)) is not None:
-                self._pause(delay_s, until=lambda: self._closed)
-            elif monotonic() < latest:  # The outage may be over, so a flush gets a try of its own.
-                self._pause(_OUTAGE_DELAY_S, until=lambda: self._closed or self._hurried)
-            else:
-                return False
+            self._pause(next(delays, _OUTAGE_DELAY_S), outage)
 
-    def _pause(self, delay_s: float, until: Callable[[], bool]) -> None:
-        # A delay may be cut short, but not to nothing, or a blip would use up every try.
-        least_s = min(delay_s, _LEAST_DELAY_S)
-        sleep(least_s)
+    def _pause(self, delay_s: float, outage: bool) -> None:
+        """Closing cuts a delay short, and so does a flush during an outage, which may be over.
+
+        Neither cuts it to nothing, or a blip would use up every try.
+        """
+        began = monotonic()
+        sleep(min(delay_s, _CLOSING_DELAY_S))
         with self._lock:
-            self._changed.wait_for(until, delay_s - least_s)
+            self._changed.wait_for(
+                lambda: self._closed or (outage and self._hurried), began + delay_s - monotonic()
+            )
+            least_s = min(delay_s, _FLUSHING_DELAY_S)
+            self._changed.wait_for(lambda: self._closed, began + least_s - monotonic())
 
 
 def dropped_items() -> int:

@@ -1,6 +1,7 @@
 import threading
 import time
 
+import pytest
 from beam_agent.handlers.toolkit import Undeliverable, Worker
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -109,7 +110,8 @@ async def test_drain_hurries_a_lingering_batch_and_closes_nothing():
     worker.close()
 
 
-def test_a_flush_after_a_long_outage_does_not_wait_for_the_next_try():
+@pytest.mark.parametrize("delays", [[0], [0, 60]])
+def test_a_flush_after_an_outage_does_not_wait_for_the_next_try(delays):
     tries = []
 
     def sink(batch):
@@ -117,7 +119,7 @@ def test_a_flush_after_a_long_outage_does_not_wait_for_the_next_try():
         if len(tries) <= 2:
             raise ConnectionError
 
-    worker = Worker("w", sink, retry_delays_s=[0], is_outage=lambda _: True)
+    worker = Worker("w", sink, retry_delays_s=delays, is_outage=lambda _: True)
     worker.put(1)
     eventually(lambda: len(tries) == 2)
     assert worker.flush() and worker.close()

@@ -91,8 +91,10 @@ class Effector:
         longest_s = self._limits.max_execution_time_ms / 1000 + lease_s
         leases = renewer(self._store, effects.effects, lease_s)
         with leases.during_block(lease.id, lease.holder) as renew_for:
-            renew_for(longest_s)  # The loop may be slow to hear that the claim has succeeded.
-            while (claimed := await write_grouped(self._store, effects.claim, lease)) is None:
+            while True:
+                renew_for(longest_s)  # The loop may be slow to hear that the claim has succeeded.
+                if (claimed := await write_grouped(self._store, effects.claim, lease)) is not None:
+                    break
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_POLL_S)
             if isinstance(claimed, bytes):

@@ -16,7 +16,7 @@ from .._text import one_line
 from .errors import StoreError
 from .stalls import Stalls
 
-Mode = Literal["read", "open", "write", "save", "unsynced", "erase", "retract"]
+Mode = Literal["read", "open", "write", "save", "unsynced", "renew", "erase", "retract"]
 """How a transaction runs.
 
 read      Only reads, and takes a missing store for an empty one.
@@ -24,10 +24,12 @@ open      Only reads, but creates a missing store.
 write     Commits durably.
 save      As `write`, and waits out a restart of the server.
 unsynced  Commits without waiting for the disk, so a power cut may undo it.
+renew     As `unsynced`, on a connection that other work can't use up.
 erase     As `write`, and then clears SQLite's files of the deleted rows.
 retract   As `erase`, but quick: it only tries to empty the log.
 """
 READING = ("read", "open")
+_UNSYNCED = ("unsynced", "renew")
 
 _LARGEST_REBUILT_BYTES = 64 << 20  # Other writers wait for a rebuild, about a second at this size.
 _OTHERS_TABLES = """SELECT 1 FROM sqlite_master
@@ -103,7 +105,7 @@ class SQLite:
         if mode in READING:
             driver.execute("BEGIN")
         else:
-            driver.execute(f"PRAGMA synchronous={'NORMAL' if mode == 'unsynced' else 'FULL'}")
+            driver.execute(f"PRAGMA synchronous={'NORMAL' if mode in _UNSYNCED else 'FULL'}")
             driver.execute("BEGIN IMMEDIATE")
 
     def lock_schema(self, connection: Connection) -> None:
@@ -210,7 +212,7 @@ class PostgreSQL:
         driver.read_only = reading or self._read_only
         levels = self._psycopg.IsolationLevel
         driver.isolation_level = levels.REPEATABLE_READ if reading else levels.READ_COMMITTED
-        if mode == "unsynced":
+        if mode in _UNSYNCED:
             driver.execute("SET LOCAL synchronous_commit = off")
 
     def lock_schema(self, connection: Connection) -> None:

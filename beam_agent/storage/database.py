@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
-from queue import Empty, SimpleQueue
 from threading import Lock
 from time import monotonic, sleep
 from typing import Any, TypeVar
@@ -22,11 +21,12 @@ from .backends import READING, Mode, PostgreSQL, SQLite
 from .errors import StoreError
 from .shortages import outwait
 from .stalls import Stalls
-from .threads import Threads
+from .threads import Lane
 from .urls import shown, timeout_of
 
 _T = TypeVar("_T")
 _DISK_FAULTS = (errno.ENOSPC, errno.EIO)
+_RENEWERS = 3  # Of sessions, effects and budgets, since only one's table may be locked.
 
 
 class Database:
@@ -45,27 +45,25 @@ class Database:
         self.stalls = Stalls(timeout_of(url))
         kind = SQLite if url.drivername == "sqlite" else PostgreSQL
         self.backend = kind(url, read_only, self.stalls)
-        self.threads = Threads(self.backend.connections)
+        self._work, self._renewals = Lane(self.backend.connections), Lane(_RENEWERS)
+        self.writes = self._work.threads.writes
         self._name = shown(url)
         self._read_only = read_only
         self._ready = False
         self._preparing = Lock()
-        self._paused = 0
-        self._slots: SimpleQueue[None] = SimpleQueue()  # A token for each free connection.
-        for _ in range(self.backend.connections):
-            self._slots.put(None)
         _open.add(self)
 
-    def submit(
-        self, work: Callable[[Connection], _T], mode: Mode, first: bool = False
-    ) -> Future[_T]:
+    def submit(self, work: Callable[[Connection], _T], mode: Mode) -> Future[_T]:
         job = functools.partial(self.transact, work, mode, monotonic())
-        return self.threads.submit(job, writes=mode not in READING, first=first)
+        return self._lane(mode).threads.submit(job, writes=mode not in READING)
+
+    def _lane(self, mode: Mode) -> Lane:
+        return self._renewals if mode == "renew" else self._work
 
     def transact(self, work: Callable[[Connection], _T], mode: Mode, asked: float = 0) -> _T:
         """Run `work` in one transaction. `asked` is when it was submitted, if it was."""
-        asked = asked or monotonic()
-        self._slots.get()
+        asked, slots = asked or monotonic(), self._lane(mode).slots
+        slots.get()
         try:
             if not self._ready or self.backend.file_replaced():
                 with self._preparing:
@@ -80,7 +78,7 @@ class Database:
                     self._attempt(asked, lambda: self._on_driver(self.backend.empty_log))
             return result
         finally:
-            self._slots.put(None)
+            slots.put(None)
 
     def check_queued(self, asked: float) -> None:
         """Fail work that queued behind a timeout, instead of letting it wait as long again."""
@@ -114,7 +112,7 @@ class Database:
         with opened as connection, connection.begin():
             self.backend.begin(connection.connection.dbapi_connection, mode)
             result = work(connection)
-        if mode not in READING:
+        if mode not in READING and mode != "renew":  # Renewals go on while the queue is stuck.
             self.stalls.wrote()
         return result
 
@@ -180,23 +178,20 @@ class Database:
 
     def pause(self) -> None:
         """Wait for the transactions under way, admit no more, and close every connection."""
-        with suppress(Empty):
-            for _ in range(self.backend.connections):
-                self._slots.get(timeout=self.stalls.timeout_s)
-                self._paused += 1
+        for lane in self._work, self._renewals:
+            lane.pause(self.stalls.timeout_s)
         if self._closer is not None:
             self._engine.dispose()
         self._ready = False
 
     def unpause(self) -> None:
-        while self._paused:
-            self._paused -= 1
-            self._slots.put(None)
+        for lane in self._renewals, self._work:
+            lane.unpause()
 
 
 def finish_writes() -> None:
     """Wait for the queued writes, except those of a database that has stalled."""
-    while any(each.threads.writes and each.stalls.patience_s() for each in list(_open)):
+    while any(each.writes and each.stalls.patience_s() for each in list(_open)):
         sleep(0.005)
 
 
@@ -211,7 +206,7 @@ database = functools.lru_cache(maxsize=64)(Database)
 _open: "weakref.WeakSet[Database]" = weakref.WeakSet()
 _pausing = Lock()
 after_exit_hooks(_finish_and_disconnect)
-on_drain(lambda: not any(each.threads.writes for each in list(_open)))
+on_drain(lambda: not any(each.writes for each in list(_open)))
 
 
 def _before_fork() -> None:

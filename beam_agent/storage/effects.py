@@ -11,6 +11,7 @@ from sqlalchemy import (
     LargeBinary,
     Table,
     Text,
+    bindparam,
     func,
     select,
 )
@@ -27,6 +28,10 @@ effects = Table(
     Column("attempts", Integer, nullable=False),
     Column("result", LargeBinary),
     Column("keep_until_ms", BigInteger, nullable=False, index=True),
+)
+_LAPSED = effects.c.result.is_(None) & (effects.c.held_until_ms < now_ms())
+_DONE_OR_HELD = select(effects.c.id, effects.c.result).where(
+    effects.c.id.in_(bindparam("ids", expanding=True)), ~_LAPSED
 )
 
 
@@ -45,23 +50,22 @@ def claim(leases: Sequence[Lease], connection: Connection) -> list[int | bytes |
 
     Return None for one that someone else holds.
     """
+    # Even a claim that fails would lock the row, and keep its holder from renewing.
+    ids = [lease.id for lease in leases]
+    results = {row.id: row.result for row in connection.execute(_DONE_OR_HELD, {"ids": ids})}
     insert = upsert(connection.dialect.name, effects)
     taken = _upsert(
         connection,
         insert,
-        leases,
+        [lease for lease in leases if lease.id not in results],
         set_={
             "holder": insert.excluded.holder,
             "held_until_ms": insert.excluded.held_until_ms,
             "attempts": effects.c.attempts + 1,
         },
-        where=effects.c.result.is_(None) & (effects.c.held_until_ms < now_ms()),
+        where=_LAPSED,
     )
     won = {row.holder: row.attempts for row in taken}
-    results = {}
-    if lost := [lease.id for lease in leases if lease.holder not in won]:
-        rows = connection.execute(select(effects).where(effects.c.id.in_(lost)))
-        results = {row.id: row.result for row in rows}
     sweep_sometimes(connection, effects, len(leases))
     return [won.get(lease.holder) or results.get(lease.id) for lease in leases]
 
@@ -77,6 +81,8 @@ def finish(leases: Sequence[Lease], connection: Connection) -> list[bytes]:
 
 
 def _upsert(connection: Connection, insert: Any, leases: Sequence[Lease], **conflict: Any) -> Any:
+    if not leases:
+        return []
     now = connection.execute(select(now_ms())).scalar_one()
     # One row for each id, as PostgreSQL demands, and in one order, so that no two deadlock.
     rows = [

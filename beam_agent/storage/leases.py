@@ -1,6 +1,6 @@
 """Keeping a lease, on a session or an effect, for as long as its holder is at work.
 
-A process renews all its leases on a table with one statement, ahead of the store's other work.
+A process renews all its leases on a table with one statement, apart from the store's other work.
 Otherwise a busy process would lose them while their renewals waited in its own queue.
 """
 
@@ -82,7 +82,7 @@ class Renewer:
         kept = [each for each in list(self._kept) if each.wanted()]
         if any(each.since <= stale for each in kept):
             self._renewed = monotonic()
-            self._write = self._store.write_first(partial(self._renew, kept))
+            self._write = self._store.renew_soon(partial(self._renew, kept))
 
     def _renew(self, kept: Sequence[_Kept], connection: Connection) -> None:
         table, until = self._table, now_ms() + round(self._lease_s * 1000)
@@ -92,8 +92,9 @@ class Renewer:
                 table.c.holder.in_([each.holder for each in some]),
             )
             # A row that is locked waits for the next renewal, so that it holds up no others.
-            unlocked = table.c.id.in_(ours.with_for_update(skip_locked=True).correlate(None))
-            connection.execute(table.update().where(unlocked).values(held_until_ms=until))
+            unlocked = ours.with_for_update(key_share=True, skip_locked=True).correlate(None)
+            renewal = table.update().where(table.c.id.in_(unlocked)).values(held_until_ms=until)
+            connection.execute(renewal)
 
 
 renewer = lru_cache(maxsize=64)(Renewer)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 from uuid import uuid4
@@ -46,11 +47,18 @@ turns = Table(
     Column("context", LargeBinary),  # What the model sees after this turn, if it compressed.
 )
 
+_GRACE_SHARE = 0.3
+"""The part of a lease's length for which it must be seen unrenewed, before it is taken over."""
+_LOOKS_PER_GRACE = 4
+_NO_GRACE_AFTER_MS = 60_000
+
 _this = heads.c.id == bindparam("key")
 _held = (_this, heads.c.holder == bindparam("token"))
 _until = now_ms() + bindparam("lease_ms", type_=BigInteger)
 _HEAD = heads.select().where(_this)
-_long_free = heads.c.held_until_ms < now_ms() - 60_000
+# It waits for a lock that would keep renewals from the row, but keeps none from it itself.
+_LOOK = _HEAD.with_for_update(read=True, key_share=True)
+_long_free = heads.c.held_until_ms < now_ms() - _NO_GRACE_AFTER_MS
 _given_up = (heads.c.held_until_ms == bindparam("unrenewed")) & (heads.c.held_until_ms < now_ms())
 _TAKE = (
     heads.update()
@@ -91,17 +99,19 @@ class Lease:
         self._id = id
         self._mine = {"key": id, "token": self.holder}
         self._timed = {**self._mine, "lease_ms": round(seconds * 1000)}
-        self._watch = _Watch(0.3 * seconds)
+        self._grace_s = _GRACE_SHARE * seconds
+        self._unrenewed: int | None = None
 
     def take(self, connection: Connection) -> Any:
         """Return the session's head, or None while another holds it."""
-        values = {**self._timed, "unrenewed": self._watch.unrenewed}
+        values = {**self._timed, "unrenewed": self._unrenewed}
         if taken := connection.execute(_TAKE, values).first():
             return taken
-        if (held := head(connection, self._id)) is None:
+        if (held := connection.execute(_LOOK, self._mine).first()) is None:
             new = {**self._timed, "epoch": uuid4().hex}
             return connection.execute(_create(connection.dialect.name), new).first()
-        self._watch.saw(held.held_until_ms)
+        (watch := _watch_of(held.holder, held.held_until_ms)).look(self._grace_s)
+        self._unrenewed = held.held_until_ms if watch.seconds >= self._grace_s else None
         return None
 
     def release(self, connection: Connection) -> None:
@@ -138,23 +148,23 @@ class Lease:
         return True
 
 
+@dataclass(slots=True)
 class _Watch:
-    """Finds the end of another's lease that has stayed the same for `patience_s`."""
+    """For how long this process has seen another's lease go without renewal."""
 
-    def __init__(self, patience_s: float) -> None:
-        self._patience_s = patience_s
-        self._end_ms: int | None = None
-        self._looked = self._watched_s = 0.0
+    seconds: float = 0.0
+    looked: float = field(default_factory=monotonic)
 
-    @property
-    def unrenewed(self) -> int | None:
-        return self._end_ms if self._watched_s >= self._patience_s else None
-
-    def saw(self, end_ms: int) -> None:
+    def look(self, grace_s: float) -> None:
         # A long gap between looks counts for little, since the holder may have been kept out too.
-        gap_s = min(monotonic() - self._looked, self._patience_s / 6)
-        self._watched_s = self._watched_s + gap_s if end_ms == self._end_ms else 0
-        self._end_ms, self._looked = end_ms, monotonic()
+        self.seconds += min(monotonic() - self.looked, grace_s / _LOOKS_PER_GRACE)
+        self.looked = monotonic()
+
+
+@functools.lru_cache(maxsize=4096)
+def _watch_of(holder: str, held_until_ms: int) -> _Watch:
+    """Callers share it, since each may give up before the grace is over."""
+    return _Watch()
 
 
 @functools.cache

@@ -100,9 +100,9 @@ class Store:
         """Start a `write` from any thread, without waiting for it."""
         return self._database.submit(work, "write" if durable else "unsynced")
 
-    def write_first(self, work: Callable[[Connection], _T]) -> "Future[_T]":
-        """`write_soon`, not durably and ahead of the queue, as a lease's renewal needs."""
-        return self._database.submit(work, "unsynced", first=True)
+    def renew_soon(self, work: Callable[[Connection], _T]) -> "Future[_T]":
+        """`write_soon`, for renewing leases. It isn't durable, and queues behind no other work."""
+        return self._database.submit(work, "renew")
 
     def save_soon(self, work: Callable[[Connection], _T]) -> "Future[_T]":
         """`write_soon`, for data that would be lost for good. It waits out a server's restart."""

@@ -5,6 +5,7 @@ A stock executor won't do: it refuses work once the main thread ends, while othe
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from threading import Lock, Thread
 from typing import Any, TypeVar
@@ -62,3 +63,24 @@ class Threads:
         self.writes.discard(job)
         with self._lock:
             self._jobs -= 1
+
+
+class Lane:
+    """The threads, and the share of the connections, for one kind of work."""
+
+    def __init__(self, connections: int) -> None:
+        self.threads = Threads(connections)
+        self.slots: SimpleQueue[None] = SimpleQueue()  # A token for each free connection.
+        self._connections = self._paused = connections
+        self.unpause()
+
+    def pause(self, timeout_s: float) -> None:
+        with suppress(Empty):
+            for _ in range(self._connections):
+                self.slots.get(timeout=timeout_s)
+                self._paused += 1
+
+    def unpause(self) -> None:
+        while self._paused:
+            self._paused -= 1
+            self.slots.put(None)

@@ -1,7 +1,15 @@
 import pytest
 
 from tests.models.conftest import format, stream  # noqa: F401
-from tests.support.stores import closing_store, postgres_schema, relay, sqlite_url, store, store_url  # noqa: F401
+from tests.support.stores import (  # noqa: F401
+    closing_store,
+    pg,
+    postgres_schema,
+    relay,
+    sqlite_url,
+    store,
+    store_url,
+)
 
 
 @pytest.fixture(params=["memory", "sqlite", "postgresql"])

@@ -17,15 +17,9 @@ from beam_agent.models import Prices
 from beam_agent.storage import Store, StoreError
 from beam_agent.testing import FunctionModel
 from tests.support.budgets import Held, spender
-from tests.support.stores import closing_store, impatient, postgres_schema, sql
+from tests.support.stores import closing_store, impatient, sql
 
 ACME = "WHERE name LIKE '%acme'"
-
-
-@pytest.fixture
-def pg(postgres_url):
-    with postgres_schema(postgres_url) as url, closing_store(url):
-        yield url
 
 
 @contextmanager

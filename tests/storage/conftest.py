@@ -1,1 +1,1 @@
-from tests.support.stores import relay, sqlite_url, store, store_url  # noqa: F401
+from tests.support.stores import pg, relay, sqlite_url, store, store_url  # noqa: F401

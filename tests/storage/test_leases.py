@@ -4,16 +4,19 @@ import asyncio
 import sqlite3
 import time
 from contextlib import closing, contextmanager
+from functools import partial
 from threading import Event
 
+import psycopg
 import pytest
 from sqlalchemy import Engine, event, make_url
 
 from beam_agent import Agent, Budget, Session, drain
-from beam_agent.storage import Store, sessions
+from beam_agent.storage import Store, effects, sessions
 from beam_agent.testing import FunctionModel, ScriptedModel
 from tests.support.budgets import Held
-from tests.support.stores import locked, sql
+from tests.support.otel import eventually
+from tests.support.stores import closing_store, locked, sql
 
 LEASE_S = 1.0
 SESSIONS = "SELECT held_until_ms FROM beam_agent_sessions WHERE holder IS NOT NULL"
@@ -128,19 +131,61 @@ async def test_many_leases_are_renewed_together(store_url):
     assert sql(store_url, HOLDS) == []
 
 
+def rival(store, lease_s=LEASE_S):
+    """Try to take the session, as a caller in another process would that soon gives up."""
+    lease = sessions.Lease("s", lease_s)
+    return store.write_sync(lease.take) or store.write_sync(lease.take)
+
+
 def test_a_lease_that_lapsed_in_an_outage_is_left_to_its_holder_for_a_while(store):
-    holder, rival = (sessions.Lease("s", LEASE_S) for _ in range(2))
-    assert store.write_sync(holder.take) and not store.write_sync(rival.take)
+    assert store.write_sync(sessions.Lease("s", LEASE_S).take) and not rival(store)
     time.sleep(LEASE_S)
-    looks = 1
-    while not store.write_sync(rival.take):
-        looks += 1
-        time.sleep(0.02)
-    assert looks >= 6
+    assert not rival(store, lease_s=10)
+    assert eventually(lambda: rival(store))
+
+
+@pytest.mark.parametrize(
+    "lock",
+    [
+        "LOCK TABLE beam_agent_turns IN SHARE MODE",  # As `CREATE INDEX` does.
+        "LOCK TABLE beam_agent_sessions IN EXCLUSIVE MODE",
+        "SELECT * FROM beam_agent_sessions WHERE id = 's' FOR UPDATE",
+    ],
+)
+async def test_another_programs_long_lock_costs_no_turn(pg, lock, monkeypatch):
+    def keep_trying():
+        with closing_store(f"{pg}&timeout=29") as own_connections:
+            while not over.wait(0.02):
+                if rival(Store(own_connections), lease_s):
+                    return "taken over"
+        return None
+
+    monkeypatch.setattr("beam_agent.sessions.stored.LEASE_SECONDS", lease_s := 4.0)
+    model, chats, over = Waiting(), Waiting(), Event()
+    tasks = [await model.start(pg), *[await chats.start(pg, f"c{n}") for n in range(12)]]
+    with psycopg.connect(pg) as other:
+        other.execute(lock)
+        trying = asyncio.create_task(asyncio.to_thread(keep_trying))
+        chats.let_go.set()  # Their saves may wait for the lock, on all of the connections.
+        await asyncio.sleep(1.1 * lease_s)
+    await asyncio.sleep(0.4 * lease_s)
+    over.set()
+    taken = await trying
+    model.let_go.set()
+    assert all(run.ok for run in await asyncio.gather(*tasks)) and not taken
+
+
+def test_a_duplicates_claim_locks_no_row_that_the_holder_has_to_renew(pg):
+    def claim_and_probe(connection):
+        assert effects.claim([effects.Lease("e", "duplicate", 60_000, 0)], connection) == [None]
+        return sql(pg, "SELECT holder FROM beam_agent_effects FOR UPDATE SKIP LOCKED")
+
+    Store(pg).write_sync(partial(effects.claim, [effects.Lease("e", "first", 60_000, 2**50)]))
+    assert Store(pg).write_sync(claim_and_probe) == [("first",)]
 
 
 def test_a_lease_that_lapsed_long_ago_is_taken_at_once(store):
-    holder, rival = (sessions.Lease("s", LEASE_S) for _ in range(2))
+    holder, other = (sessions.Lease("s", LEASE_S) for _ in range(2))
     store.write_sync(holder.take)
     sql(store, "UPDATE beam_agent_sessions SET held_until_ms = held_until_ms - 62000")
-    assert store.write_sync(rival.take).holder == rival.holder
+    assert store.write_sync(other.take).holder == other.holder

@@ -46,6 +46,12 @@ def sqlite_url(tmp_path):
         yield url
 
 
+@pytest.fixture
+def pg(postgres_url):
+    with postgres_schema(postgres_url) as url, closing_store(url):
+        yield url
+
+
 @pytest.fixture(params=["sqlite", "postgresql"])
 def store_url(request, tmp_path):
     """The URL of a store that nothing has opened yet, once for each database."""

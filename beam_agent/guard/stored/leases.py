@@ -52,4 +52,4 @@ class Leases:
             for id, (account, end) in self._holds.items():
                 holds[max(ceil(lease_ms(end) / step), 0) * step].append((account, id))
             with suppress(RuntimeError):  # No thread could start.
-                self._job = self._store.write_first(partial(budgets.renew, holds))
+                self._job = self._store.renew_soon(partial(budgets.renew, holds))

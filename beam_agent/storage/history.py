@@ -30,7 +30,7 @@ from sqlalchemy import (
 )
 
 from .._text import one_line
-from .schema import Key, metadata, now_ms, upsert
+from .schema import Key, batches, metadata, now_ms, upsert
 
 FOR_EVER = 2**62
 HEARTBEAT_SECONDS = 5.0
@@ -146,10 +146,9 @@ retention = Table(
 _c = history.c
 _canonical = json.JSONEncoder(sort_keys=True).encode
 _by_start = itemgetter("started_us")
-_STEPS = select(_c.run_id, _c.kind, _c.name, _c.started_us, _c.details).where(
-    _c.run_id.in_(bindparam("runs", expanding=True))
-)
-_BEAT = history.update().where(_c.run_id == bindparam("key"), _c.id == "").values(seen_ms=now_ms())
+_OF_RUNS = _c.run_id.in_(bindparam("runs", expanding=True))
+_STEPS = select(_c.run_id, _c.kind, _c.name, _c.started_us, _c.details).where(_OF_RUNS)
+_BEAT = history.update().where(_OF_RUNS, _c.id == "").values(seen_ms=now_ms())
 
 
 def save(rows: Sequence[dict[str, Any]], connection: Connection) -> None:
@@ -267,7 +266,8 @@ def _upsert_levels(dialect: str) -> Any:
 
 def save_heartbeat(run_ids: Sequence[str], connection: Connection) -> None:
     """Record that these runs are still going."""
-    connection.execute(_BEAT, [{"key": id} for id in run_ids])
+    for some in batches(run_ids):
+        connection.execute(_BEAT, {"runs": some})
 
 
 def keep(days: float | None, runs: int | None, connection: Connection) -> None:

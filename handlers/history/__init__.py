@@ -53,7 +53,7 @@ class Recorder(AbstractContextManager["Recorder"]):
             "history",
             self._write,
             capacity=buffer,
-            batch_size=2000,
+            batch_size=300,  # In a busy process, a row can hold SQLite's one write lock for 10 ms.
             linger_s=0.2,
             retry_delays_s=(0.1, 0.5, 2, 5, 10, 15),
             is_outage=lambda error: isinstance(error, StoreError) and error.retryable,

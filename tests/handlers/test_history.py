@@ -120,7 +120,7 @@ def test_events_wait_for_a_database_that_returns(relay, caplog):
 
 def test_an_outage_outlasts_the_usual_tries(relay, monkeypatch):
     pauses = []
-    monkeypatch.setattr(Worker, "_pause", lambda _, delay_s: pauses.append(time.sleep(0.05)))
+    monkeypatch.setattr(Worker, "_pause", lambda *_: pauses.append(time.sleep(0.05)))
     with history.attach(relay.url) as recorder:
         relay.cut()
         adder().run_sync("go")

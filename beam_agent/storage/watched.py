@@ -23,6 +23,7 @@ from .stalls import BRIEF_S, Stalls
 # Not psycopg's default, written in C: in 3.2.4 it never resumes an operation that gets no answer.
 _wait = waiting.wait_poll if hasattr(select, "poll") else waiting.wait_select
 _TICK_S = 0.1
+_PING_S = 3.0
 _PROBES = 4  # For each `longest_silence_s`, so that a slow answer still comes in time.
 _LONGEST_STATEMENT = 100  # Times `longest_silence_s`. A frozen process can look busy for ever.
 
@@ -132,6 +133,8 @@ class Watched(psycopg.Connection[Any]):
         began = asked = probed = stalls.asked()
         probe: Future[bool] | None = None
         reprieve = -inf  # The first probe gets its time, even if it was this process that stalled.
+        # Only the pool's ping runs outside a transaction. If that fails, the pool connects anew.
+        latest = began + _PING_S if self.options and self.autocommit else inf
         while not (ready := (yield wanted)):
             now, silence_s = monotonic(), stalls.longest_silence_s
             if probe and probe.done():
@@ -142,7 +145,7 @@ class Watched(psycopg.Connection[Any]):
                 if probed <= asked:
                     reprieve = now + BRIEF_S
                 probe, probed = in_background(self._is_being_served), now
-            if now > max(stalls.deadline(asked), reprieve):
+            if now > max(min(stalls.deadline(asked), latest), reprieve):
                 raise ConnectionTimeout
         return ready
 

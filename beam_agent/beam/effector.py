@@ -87,10 +87,9 @@ class Effector:
 
     async def _carry_out(self, intent: ToolIntent) -> ToolResult:
         lease = effects.Lease(intent.intent_id, unique_id(), self._lease_ms, intent.expires_at_ms)
-        pause, lease_s = _FIRST_POLL_S, self._lease_ms / 1000
-        longest_s = self._limits.max_execution_time_ms / 1000 + lease_s
-        leases = renewer(self._store, effects.effects, lease_s)
-        with leases.during_block(lease.id, lease.holder) as renew_for:
+        longest_s = (self._limits.max_execution_time_ms + self._lease_ms) / 1000
+        pause, leases = _FIRST_POLL_S, renewer(self._store, effects.effects)
+        with leases.during_block(lease.id, lease.holder, self._lease_ms) as renew_for:
             while True:
                 renew_for(longest_s)  # The loop may be slow to hear that the claim has succeeded.
                 if (claimed := await write_grouped(self._store, effects.claim, lease)) is not None:

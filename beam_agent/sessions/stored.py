@@ -64,7 +64,7 @@ class StoredJournal(Journal):
 
     @property
     def _renewer(self) -> Renewer:
-        return renewer(self._store, sessions.heads, LEASE_SECONDS)
+        return renewer(self._store, sessions.heads)
 
     async def refresh(self) -> None:
         if any(lease.marking for lease in list(self._unreleased)):
@@ -82,7 +82,7 @@ class StoredJournal(Journal):
     @asynccontextmanager
     async def turn(self, longest_s: Callable[[Conversation], float]) -> AsyncIterator[Conversation]:
         async with self._admit() as lease:
-            renewing = self._renewer.during_block(self._id, lease.holder)
+            renewing = self._renewer.during_block(self._id, lease.holder, lease.lease_ms)
             with outliving_uvicorn(), renewing as renew_for:
                 turn = await self._begin(lease, lambda found: renew_for(longest_s(found)))
                 try:
@@ -113,8 +113,9 @@ class StoredJournal(Journal):
             error.run = run
             raise
         turn.saved, turn.last_write = (run, after), self._store.save_soon(write)
-        self._renewer.until_done(self._id, turn.lease.holder, turn.last_write)
-        turn.last_write.add_done_callback(partial(self._after_save, turn.lease))
+        lease = turn.lease
+        self._renewer.until_done(self._id, lease.holder, lease.lease_ms, turn.last_write)
+        turn.last_write.add_done_callback(partial(self._after_save, lease))
 
     def _after_save(self, lease: sessions.Lease, save: "Future[None]") -> None:
         if error := save.exception():

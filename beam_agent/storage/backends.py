@@ -24,7 +24,7 @@ open      Only reads, but creates a missing store.
 write     Commits durably.
 save      As `write`, and waits out a restart of the server.
 unsynced  Commits without waiting for the disk, so a power cut may undo it.
-renew     As `unsynced`, on a connection that other work can't use up.
+renew     As `unsynced`, but it queues behind no other kind of work.
 erase     As `write`, and then clears SQLite's files of the deleted rows.
 retract   As `erase`, but quick: it only tries to empty the log.
 """

@@ -26,7 +26,8 @@ from .urls import shown, timeout_of
 
 _T = TypeVar("_T")
 _DISK_FAULTS = (errno.ENOSPC, errno.EIO)
-_RENEWERS = 3  # Of sessions, effects and budgets, since only one's table may be locked.
+_RENEWERS = 3
+"""One each for sessions, effects and budgets, so that a lock on one table holds up no other."""
 
 
 class Database:
@@ -112,7 +113,7 @@ class Database:
         with opened as connection, connection.begin():
             self.backend.begin(connection.connection.dbapi_connection, mode)
             result = work(connection)
-        if mode not in READING and mode != "renew":  # Renewals go on while the queue is stuck.
+        if mode not in READING and mode != "renew":  # A renewal doesn't show that the queue moves.
             self.stalls.wrote()
         return result
 

@@ -18,6 +18,7 @@ from sqlalchemy import (
 
 from .expiry import KEEP_MS, sweep_sometimes
 from .schema import Key, metadata, now_ms, upsert
+from .takeovers import may_take_over
 
 effects = Table(
     "beam_agent_effects",
@@ -29,9 +30,8 @@ effects = Table(
     Column("result", LargeBinary),
     Column("keep_until_ms", BigInteger, nullable=False, index=True),
 )
-_LAPSED = effects.c.result.is_(None) & (effects.c.held_until_ms < now_ms())
-_DONE_OR_HELD = select(effects.c.id, effects.c.result).where(
-    effects.c.id.in_(bindparam("ids", expanding=True)), ~_LAPSED
+_LOOK = select(effects, now_ms().label("now_ms")).where(
+    effects.c.id.in_(bindparam("ids", expanding=True))
 )
 
 
@@ -50,24 +50,31 @@ def claim(leases: Sequence[Lease], connection: Connection) -> list[int | bytes |
 
     Return None for one that someone else holds.
     """
-    # Even a claim that fails would lock the row, and keep its holder from renewing.
-    ids = [lease.id for lease in leases]
-    results = {row.id: row.result for row in connection.execute(_DONE_OR_HELD, {"ids": ids})}
+    # Look first: even a claim that fails would lock the row, and keep its holder from renewing.
+    rows = {row.id: row for row in connection.execute(_LOOK, {"ids": [each.id for each in leases]})}
     insert = upsert(connection.dialect.name, effects)
     taken = _upsert(
         connection,
         insert,
-        [lease for lease in leases if lease.id not in results],
+        [lease for lease in leases if _is_free(rows.get(lease.id), lease)],
         set_={
             "holder": insert.excluded.holder,
             "held_until_ms": insert.excluded.held_until_ms,
             "attempts": effects.c.attempts + 1,
         },
-        where=_LAPSED,
+        where=effects.c.result.is_(None) & (effects.c.held_until_ms < now_ms()),
     )
     won = {row.holder: row.attempts for row in taken}
+    results = {id: row.result for id, row in rows.items()}
     sweep_sometimes(connection, effects, len(leases))
     return [won.get(lease.holder) or results.get(lease.id) for lease in leases]
+
+
+def _is_free(row: Any, lease: Lease) -> bool:
+    return row is None or (
+        row.result is None
+        and may_take_over(row.holder, row.held_until_ms, row.now_ms, lease.lease_ms)
+    )
 
 
 def finish(leases: Sequence[Lease], connection: Connection) -> list[bytes]:

@@ -2,8 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from time import monotonic
 from typing import Any
 from uuid import uuid4
 
@@ -23,6 +21,7 @@ from sqlalchemy import (
 
 from .errors import StoreError
 from .schema import Key, metadata, now_ms, upsert
+from .takeovers import may_take_over
 
 heads = Table(
     "beam_agent_sessions",
@@ -47,27 +46,23 @@ turns = Table(
     Column("context", LargeBinary),  # What the model sees after this turn, if it compressed.
 )
 
-_GRACE_SHARE = 0.3
-"""The part of a lease's length for which it must be seen unrenewed, before it is taken over."""
-_LOOKS_PER_GRACE = 4
-_NO_GRACE_AFTER_MS = 60_000
+_RELEASED = 0
+"""The `held_until_ms` of a session that nobody holds."""
 
 _this = heads.c.id == bindparam("key")
 _held = (_this, heads.c.holder == bindparam("token"))
 _until = now_ms() + bindparam("lease_ms", type_=BigInteger)
 _HEAD = heads.select().where(_this)
-# It waits for a lock that would keep renewals from the row, but keeps none from it itself.
-_LOOK = _HEAD.with_for_update(read=True, key_share=True)
-_long_free = heads.c.held_until_ms < now_ms() - _NO_GRACE_AFTER_MS
-_given_up = (heads.c.held_until_ms == bindparam("unrenewed")) & (heads.c.held_until_ms < now_ms())
+# A look waits for the locks that would hold up a renewal, but holds up no renewal itself.
+_LOOK = _HEAD.add_columns(now_ms().label("now_ms")).with_for_update(read=True, key_share=True)
 _TAKE = (
     heads.update()
-    .where(_this, _long_free | _given_up)
+    .where(_this, heads.c.held_until_ms == bindparam("seen_until_ms"))
     .values(holder=bindparam("token"), held_until_ms=_until)
     .returning(heads)
 )
 _RESUME = heads.update().where(*_held).values(resuming=True)
-_RELEASE = heads.update().where(*_held).values(holder=None, held_until_ms=0)
+_RELEASE = heads.update().where(*_held).values(holder=None, held_until_ms=_RELEASED)
 _ADVANCE = _RELEASE.values(resuming=False, updated_ms=now_ms())
 _APPEND = turns.insert()
 _SINCE = (
@@ -86,11 +81,7 @@ def turns_since(connection: Connection, id: str, seen: int) -> Sequence[Any]:
 
 
 class Lease:
-    """The right to take a session's next turn. It lapses unless it is renewed.
-
-    Live holders' leases lapse too, while the store is locked or down. So one that has lapsed in
-    the last minute is taken only after its holder has had time to renew it, with the store at work.
-    """
+    """The right to take a session's next turn. It lapses unless it is renewed."""
 
     def __init__(self, id: str, seconds: float) -> None:
         self.holder = uuid4().hex
@@ -98,21 +89,22 @@ class Lease:
         """Set until `mark_resuming` is confirmed. No tool has run yet, so `release` undoes it."""
         self._id = id
         self._mine = {"key": id, "token": self.holder}
-        self._timed = {**self._mine, "lease_ms": round(seconds * 1000)}
-        self._grace_s = _GRACE_SHARE * seconds
-        self._unrenewed: int | None = None
+        self.lease_ms = round(seconds * 1000)
+        self._timed = {**self._mine, "lease_ms": self.lease_ms}
 
     def take(self, connection: Connection) -> Any:
         """Return the session's head, or None while another holds it."""
-        values = {**self._timed, "unrenewed": self._unrenewed}
-        if taken := connection.execute(_TAKE, values).first():
+        if taken := self._take(connection, _RELEASED):
             return taken
         if (held := connection.execute(_LOOK, self._mine).first()) is None:
             new = {**self._timed, "epoch": uuid4().hex}
             return connection.execute(_create(connection.dialect.name), new).first()
-        (watch := _watch_of(held.holder, held.held_until_ms)).look(self._grace_s)
-        self._unrenewed = held.held_until_ms if watch.seconds >= self._grace_s else None
+        if may_take_over(held.holder, held.held_until_ms, held.now_ms, self.lease_ms):
+            return self._take(connection, held.held_until_ms)
         return None
+
+    def _take(self, connection: Connection, seen_until_ms: int) -> Any:
+        return connection.execute(_TAKE, {**self._timed, "seen_until_ms": seen_until_ms}).first()
 
     def release(self, connection: Connection) -> None:
         connection.execute(heads.delete().where(*_held, heads.c.metrics.is_(None)), self._mine)
@@ -146,25 +138,6 @@ class Lease:
         connection.execute(heads.delete().where(heads.c.id == self._id))
         connection.execute(turns.delete().where(turns.c.session_id == self._id))
         return True
-
-
-@dataclass(slots=True)
-class _Watch:
-    """For how long this process has seen another's lease go without renewal."""
-
-    seconds: float = 0.0
-    looked: float = field(default_factory=monotonic)
-
-    def look(self, grace_s: float) -> None:
-        # A long gap between looks counts for little, since the holder may have been kept out too.
-        self.seconds += min(monotonic() - self.looked, grace_s / _LOOKS_PER_GRACE)
-        self.looked = monotonic()
-
-
-@functools.lru_cache(maxsize=4096)
-def _watch_of(holder: str, held_until_ms: int) -> _Watch:
-    """Callers share it, since each may give up before the grace is over."""
-    return _Watch()
 
 
 @functools.cache

@@ -117,7 +117,7 @@ class Store:
         return self._database.stalls.patience_s()
 
     def close(self) -> None:
-        """Close this process's connections. The next transaction opens them again."""
+        """Close this process's connections, once they are idle. A later use opens them again."""
         self._database.close()
 
     @property

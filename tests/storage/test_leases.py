@@ -12,6 +12,7 @@ import pytest
 from sqlalchemy import Engine, event, make_url
 
 from beam_agent import Agent, Budget, Session, drain
+from beam_agent.beam import Effector, ToolIntent
 from beam_agent.storage import Store, effects, sessions
 from beam_agent.testing import FunctionModel, ScriptedModel
 from tests.support.budgets import Held
@@ -31,13 +32,18 @@ def short_leases(monkeypatch):
 
 def ends_of(url, query):
     """Read as another process would, outside this one's queue."""
-    with closing(sqlite3.connect(make_url(url).database)) as other:
+    address = make_url(url).difference_update_query(["timeout"])
+    if url.startswith("sqlite"):
+        other = sqlite3.connect(address.database)
+    else:
+        other = psycopg.connect(address.render_as_string(hide_password=False))
+    with closing(other):
         return [end for (end,) in other.execute(query)]
 
 
-def is_renewed(url, query):
+def is_renewed(url, query, within_s=5):
     """Say whether the one lease moves on. It blocks the loop, and only waits for a failure."""
-    deadline, seen = time.monotonic() + 5, set()
+    deadline, seen = time.monotonic() + within_s, set()
     while len(seen) < 3 and time.monotonic() < deadline:
         seen.update(ends_of(url, query))
         time.sleep(0.02)
@@ -133,15 +139,53 @@ async def test_many_leases_are_renewed_together(store_url):
 
 def rival(store, lease_s=LEASE_S):
     """Try to take the session, as a caller in another process would that soon gives up."""
-    lease = sessions.Lease("s", lease_s)
-    return store.write_sync(lease.take) or store.write_sync(lease.take)
+    return store.write_sync(sessions.Lease("s", lease_s).take)
 
 
 def test_a_lease_that_lapsed_in_an_outage_is_left_to_its_holder_for_a_while(store):
     assert store.write_sync(sessions.Lease("s", LEASE_S).take) and not rival(store)
     time.sleep(LEASE_S)
-    assert not rival(store, lease_s=10)
+    assert not rival(store)
     assert eventually(lambda: rival(store))
+
+
+def test_so_is_an_effects(store):
+    def claim(holder):
+        return store.write_sync(partial(effects.claim, [effects.Lease("e", holder, 300, 2**50)]))
+
+    assert (claim("first"), claim("second")) == ([1], [None])
+    time.sleep(0.4)
+    assert claim("second") == [None]
+    assert eventually(lambda: claim("second") == [2])
+
+
+async def test_a_lock_on_the_effects_holds_up_no_sessions_renewal(pg):
+    async def send() -> str:
+        model.asked.release()
+        await model.let_go.wait()
+        return "sent"
+
+    tasks = [await (model := Waiting()).start(pg)]
+    for n in range(3):
+        intent = ToolIntent(f"i{n}", "key", "send", {}, 2**50)
+        tasks.append(asyncio.create_task(Effector([send], store=pg, lease_ms=500 + n)(intent)))
+        await model.asked.acquire()
+    with locked(pg, "beam_agent_effects"):
+        await asyncio.sleep(0.3)
+        renewed = is_renewed(pg, SESSIONS)
+    model.let_go.set()
+    run, *results = await asyncio.gather(*tasks)
+    assert renewed and run.ok and [each.value for each in results] == ["sent"] * 3
+
+
+async def test_a_renewal_soon_leaves_a_connection_that_has_gone_silent(relay, monkeypatch):
+    monkeypatch.setattr("beam_agent.sessions.stored.LEASE_SECONDS", 10)
+    with closing_store(f"{relay.url}&timeout=60") as url:
+        task = await (model := Waiting()).start(url)
+        relay.swallow()  # Well before the first renewal, and so between transactions.
+        renewed = is_renewed(url, SESSIONS, within_s=20)
+        model.let_go.set()
+        assert (await task).ok and renewed
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,12 @@
 """A hold in a store lapses unless it is renewed, so a dead process soon gives its room back."""
 
 from collections import defaultdict
-from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from math import ceil
 from time import monotonic, monotonic_ns
 
 from ...storage import Store, budgets
-from ...storage.leases import RENEWALS_PER_LEASE
+from ...storage.leases import Schedule
 from ..limits import MS
 
 LEASE_MS = 30_000
@@ -28,28 +26,24 @@ class Leases:
     """
 
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self._schedule = Schedule(store)
         self._holds: dict[str, tuple[str, float]] = {}
-        self._renewed = 0.0
-        self._job: Future[None] | None = None
+        self._since = 0.0
 
     def __bool__(self) -> bool:
         return bool(self._holds)
 
     def add(self, hold: str, account: str, lapses: float) -> None:
         if not self._holds:
-            self._renewed = monotonic()
+            self._since = monotonic()
         self._holds[hold] = account, lapses
 
     def drop(self, hold: str) -> None:
         self._holds.pop(hold, None)
 
     def renew_if_due(self) -> None:
-        due = monotonic() >= self._renewed + LEASE_MS / 1000 / RENEWALS_PER_LEASE
-        if due and self._holds and (self._job is None or self._job.done()):
-            self._renewed = monotonic()
+        if self._holds and self._schedule.is_due(LEASE_MS, self._since):
             step, holds = LEASE_MS // _LENGTHS, defaultdict(list)
             for id, (account, end) in self._holds.items():
                 holds[max(ceil(lease_ms(end) / step), 0) * step].append((account, id))
-            with suppress(RuntimeError):  # No thread could start.
-                self._job = self._store.renew_soon(partial(budgets.renew, holds))
+            self._schedule.start(partial(budgets.renew, holds))

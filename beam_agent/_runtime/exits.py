@@ -3,6 +3,7 @@
 import atexit
 from collections.abc import Callable
 from contextlib import ExitStack
+from math import inf
 from multiprocessing import parent_process
 from multiprocessing.util import Finalize, register_after_fork
 from time import monotonic, sleep
@@ -32,7 +33,7 @@ def after_exit_hooks(close: Callable[[], object]) -> None:
     _closers.append(close)
 
 
-def wait_for(is_done: Callable[[], bool], seconds: float) -> None:
+def wait_for(is_done: Callable[[], bool], seconds: float = inf) -> None:
     """Block a hook until other threads are done, or for at most `seconds`."""
     deadline = monotonic() + seconds
     while not is_done() and monotonic() < deadline:

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from threading import Lock
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Engine, StaticPool, create_engine, make_url
 from sqlalchemy.exc import SQLAlchemyError, StatementError
 
 from .._runtime.drains import on_drain
-from .._runtime.exits import after_exit_hooks
+from .._runtime.exits import after_exit_hooks, wait_for
 from .._runtime.forks import around_fork, leave_to_parent
 from . import migrations
 from .backends import READING, Mode, PostgreSQL, SQLite
@@ -192,8 +192,7 @@ class Database:
 
 def finish_writes() -> None:
     """Wait for the queued writes, except those of a database that has stalled."""
-    while any(each.writes and each.stalls.patience_s() for each in list(_open)):
-        sleep(0.005)
+    wait_for(lambda: not any(each.writes and each.stalls.patience_s() for each in list(_open)))
 
 
 def _finish_and_disconnect() -> None:

@@ -3,9 +3,10 @@
 import errno
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from math import inf
 from threading import Lock
 from time import monotonic
 from typing import Any, TypeVar
@@ -19,7 +20,7 @@ from .._runtime.forks import around_fork, leave_to_parent
 from . import migrations
 from .backends import READING, Mode, PostgreSQL, SQLite
 from .errors import StoreError
-from .shortages import outwait
+from .shortages import Ration, outwait
 from .stalls import Stalls
 from .threads import Lane
 from .urls import shown, timeout_of
@@ -47,6 +48,7 @@ class Database:
         kind = SQLite if url.drivername == "sqlite" else PostgreSQL
         self.backend = kind(url, read_only, self.stalls)
         self._work, self._renewals = Lane(self.backend.connections), Lane(_RENEWERS)
+        self._ration = Ration()
         self.writes = self._work.threads.writes
         self._name = shown(url)
         self._read_only = read_only
@@ -109,19 +111,28 @@ class Database:
         raise StoreError(message, retryable=timed_out or outage)
 
     def _run(self, work: Callable[[Connection], _T], mode: Mode) -> _T:
-        opened = outwait(self.stalls.timeout_s, self._engine.connect, restarts=mode == "save")
-        with opened as connection, connection.begin():
+        with self._connection(mode) as connection, connection.begin():
             self.backend.begin(connection.connection.dbapi_connection, mode)
             result = work(connection)
         if mode not in READING and mode != "renew":  # A renewal doesn't show that the queue moves.
             self.stalls.wrote()
         return result
 
+    @contextmanager
+    def _connection(self, mode: Mode) -> Iterator[Connection]:
+        rank = -inf if mode == "renew" else monotonic()
+        with ExitStack() as stack:
+            yield outwait(
+                self.stalls.timeout_s,
+                lambda: stack.enter_context(self._ration.connect(self._engine, rank)),
+                restarts=mode == "save",
+            )
+
     def _patiently(self, step: Callable[[], _T]) -> _T:
         return outwait(self.stalls.timeout_s, step)
 
     def _on_driver(self, how: Callable[[Any], object]) -> None:
-        with self._patiently(self._engine.connect) as connection:
+        with self._connection("write") as connection:
             how(connection.connection.dbapi_connection)
 
     def _prepare(self, create: bool) -> bool:

@@ -16,7 +16,7 @@ from beam_agent.storage import Store, StoreError
 from beam_agent.storage.grouping import write_grouped
 from beam_agent.testing import FunctionModel, ScriptedModel, call
 from tests.support.checks import MARKER, python
-from tests.support.stores import closing_store, impatient, sql, start_python
+from tests.support.stores import closing_store, impatient, limited, sql, start_python
 
 
 @pytest.fixture
@@ -158,6 +158,23 @@ def test_the_waits_of_a_session_a_budget_the_history_and_the_exit_overlap(relay,
         finally:
             child.kill()
         assert child.stdout.read() == ("KeyboardInterrupt\n" if interrupt else "StoreError\n")
+
+
+@pytest.mark.parametrize("connections", [1, 3])
+def test_writes_share_the_connections_that_a_full_server_allows(pg, connections):
+    def work(connection):
+        connection.exec_driver_sql("SELECT pg_sleep(0.02)")
+
+    with limited(pg, connections) as url, closing_store(f"{url}&timeout=1") as hurried:
+        writes = [Store(hurried).write_soon(work, durable=False) for _ in range(100 * connections)]
+        assert {write.exception() for write in writes} == {None}
+
+
+def test_a_server_that_stays_full_is_an_outage(pg):
+    with limited(pg, 0) as url, closing_store(f"{url}&timeout=0.2") as hurried:
+        with pytest.raises(StoreError, match="too many connections") as caught:
+            Store(hurried).write_sync(lambda _: None)
+        assert caught.value.retryable
 
 
 def test_a_shortage_of_descriptors_is_waited_out_and_not_remembered(store_url):

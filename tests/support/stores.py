@@ -52,6 +52,21 @@ def pg(postgres_url):
         yield url
 
 
+@contextmanager
+def limited(url, connections):
+    """Yield the URL for a role that the server allows only so many connections."""
+    Store(url).write_sync(lambda connection: None)
+    role = f"test_{uuid.uuid4().hex}"
+    with psycopg.connect(url, autocommit=True) as admin:
+        admin.execute(f"CREATE ROLE {role} LOGIN CONNECTION LIMIT {connections}")
+        try:
+            admin.execute(f"GRANT pg_read_all_data, pg_write_all_data TO {role}")
+            with closing_store(make_url(url).set(username=role).render_as_string(False)) as few:
+                yield few
+        finally:
+            admin.execute(f"DROP ROLE {role}")
+
+
 @pytest.fixture(params=["sqlite", "postgresql"])
 def store_url(request, tmp_path):
     """The URL of a store that nothing has opened yet, once for each database."""

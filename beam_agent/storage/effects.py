@@ -18,7 +18,7 @@ from sqlalchemy import (
 
 from .expiry import KEEP_MS, sweep_sometimes
 from .schema import Key, metadata, now_ms, upsert
-from .takeovers import may_take_over
+from .takeovers import Takeovers
 
 effects = Table(
     "beam_agent_effects",
@@ -52,11 +52,11 @@ def claim(leases: Sequence[Lease], connection: Connection) -> list[int | bytes |
     """
     # Look first: even a claim that fails would lock the row, and keep its holder from renewing.
     rows = {row.id: row for row in connection.execute(_LOOK, {"ids": [each.id for each in leases]})}
-    insert = upsert(connection.dialect.name, effects)
+    insert, takeovers = upsert(connection.dialect.name, effects), Takeovers(connection)
     taken = _upsert(
         connection,
         insert,
-        [lease for lease in leases if _is_free(rows.get(lease.id), lease)],
+        [lease for lease in leases if _is_free(rows.get(lease.id), lease, takeovers)],
         set_={
             "holder": insert.excluded.holder,
             "held_until_ms": insert.excluded.held_until_ms,
@@ -70,11 +70,8 @@ def claim(leases: Sequence[Lease], connection: Connection) -> list[int | bytes |
     return [won.get(lease.holder) or results.get(lease.id) for lease in leases]
 
 
-def _is_free(row: Any, lease: Lease) -> bool:
-    return row is None or (
-        row.result is None
-        and may_take_over(row.holder, row.held_until_ms, row.now_ms, lease.lease_ms)
-    )
+def _is_free(row: Any, lease: Lease, takeovers: Takeovers) -> bool:
+    return row is None or (row.result is None and takeovers.allows(row, lease.lease_ms))
 
 
 def finish(leases: Sequence[Lease], connection: Connection) -> list[bytes]:

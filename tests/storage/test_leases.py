@@ -17,7 +17,7 @@ from beam_agent.storage import Store, effects, sessions
 from beam_agent.testing import FunctionModel, ScriptedModel
 from tests.support.budgets import Held
 from tests.support.otel import eventually
-from tests.support.stores import closing_store, locked, sql
+from tests.support.stores import closing_store, limited, locked, sql
 
 LEASE_S = 1.0
 SESSIONS = "SELECT held_until_ms FROM beam_agent_sessions WHERE holder IS NOT NULL"
@@ -92,6 +92,17 @@ async def test_a_budgets_renewal_goes_ahead_of_a_backlog(sqlite_url):
         renewed = is_renewed(sqlite_url, HOLDS)
     model.let_go.set()
     assert (await task).ok and renewed
+
+
+@pytest.mark.parametrize("connections", [1, 3])
+async def test_a_renewal_goes_ahead_of_a_backlog_on_a_full_server(pg, connections):
+    with limited(pg, connections) as url:
+        task = await (model := Waiting()).start(url)
+        with backlog(url):
+            time.sleep(0.3)
+            renewed = is_renewed(pg, SESSIONS, within_s=3)
+        model.let_go.set()
+        assert (await task).ok and renewed
 
 
 async def test_a_lease_is_renewed_before_a_blocked_loop_hears_that_it_is_taken(sqlite_url):
@@ -189,14 +200,17 @@ async def test_a_renewal_soon_leaves_a_connection_that_has_gone_silent(relay, mo
 
 
 @pytest.mark.parametrize(
-    "lock",
+    ("lock", "connections"),
     [
-        "LOCK TABLE beam_agent_turns IN SHARE MODE",  # As `CREATE INDEX` does.
-        "LOCK TABLE beam_agent_sessions IN EXCLUSIVE MODE",
-        "SELECT * FROM beam_agent_sessions WHERE id = 's' FOR UPDATE",
+        ("LOCK TABLE beam_agent_turns IN SHARE MODE", 20),  # As `CREATE INDEX` does.
+        ("LOCK TABLE beam_agent_turns IN SHARE MODE", 8),
+        ("LOCK TABLE beam_agent_turns IN SHARE MODE", 1),
+        ("LOCK TABLE beam_agent_sessions IN EXCLUSIVE MODE", 20),
+        ("SELECT * FROM beam_agent_sessions WHERE id = 's' FOR UPDATE", 20),
+        ("SELECT * FROM beam_agent_sessions WHERE id LIKE 'c%' FOR UPDATE", 2),
     ],
 )
-async def test_another_programs_long_lock_costs_no_turn(pg, lock, monkeypatch):
+async def test_another_programs_long_lock_costs_no_turn(pg, lock, connections, monkeypatch):
     def keep_trying():
         with closing_store(f"{pg}&timeout=29") as own_connections:
             while not over.wait(0.02):
@@ -206,17 +220,40 @@ async def test_another_programs_long_lock_costs_no_turn(pg, lock, monkeypatch):
 
     monkeypatch.setattr("beam_agent.sessions.stored.LEASE_SECONDS", lease_s := 4.0)
     model, chats, over = Waiting(), Waiting(), Event()
-    tasks = [await model.start(pg), *[await chats.start(pg, f"c{n}") for n in range(12)]]
-    with psycopg.connect(pg) as other:
-        other.execute(lock)
-        trying = asyncio.create_task(asyncio.to_thread(keep_trying))
-        chats.let_go.set()  # Their saves may wait for the lock, on all of the connections.
-        await asyncio.sleep(1.1 * lease_s)
-    await asyncio.sleep(0.4 * lease_s)
-    over.set()
-    taken = await trying
-    model.let_go.set()
-    assert all(run.ok for run in await asyncio.gather(*tasks)) and not taken
+    with limited(pg, connections) as url:
+        tasks = [await model.start(url), *[await chats.start(url, f"c{n}") for n in range(12)]]
+        with psycopg.connect(pg) as other:
+            other.execute(lock)
+            trying = asyncio.create_task(asyncio.to_thread(keep_trying))
+            chats.let_go.set()  # Their saves may wait for the lock, on all of the connections.
+            await asyncio.sleep(1.1 * lease_s)
+        await asyncio.sleep(0.4 * lease_s)
+        over.set()
+        taken = await trying
+        model.let_go.set()
+        assert all(run.ok for run in await asyncio.gather(*tasks)) and not taken
+
+
+def test_a_wait_for_another_programs_table_delays_no_takeover(pg):
+    Store(pg).write_sync(sessions.Lease("s", LEASE_S).take)
+    sql(pg, "CREATE TABLE orders (id int)")
+    with locked(pg, "orders"):
+        waiting = Store(pg).write_soon(lambda each: each.exec_driver_sql("DELETE FROM orders"))
+        assert eventually(lambda: rival(Store(pg))) and not waiting.done()
+    waiting.result()
+
+
+def test_a_server_that_shows_no_locks_prevents_no_takeover(pg):
+    Store(pg).write_sync(sessions.Lease("s", LEASE_S).take)
+
+    def hide_locks(connection, cursor, statement, parameters, context, many):
+        return statement.replace("pg_locks", "no_such_view"), parameters
+
+    event.listen(Engine, "before_cursor_execute", hide_locks, retval=True)
+    try:
+        assert eventually(lambda: rival(Store(pg)))
+    finally:
+        event.remove(Engine, "before_cursor_execute", hide_locks)
 
 
 def test_a_duplicates_claim_locks_no_row_that_the_holder_has_to_renew(pg):

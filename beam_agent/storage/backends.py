@@ -39,6 +39,7 @@ _SQLITE_OUTAGES = tuple(
 )
 # The classes of SQLSTATE for a lost connection, a rollback, a shortage, a shutdown and failed I/O.
 _POSTGRESQL_OUTAGES = ("08", "40", "53", "57", "58")
+_IDLE_TOO_LONG = "25P03"
 _TURNED_AWAY = re.compile(
     "authentication failed|no password supplied|pg_hba.conf|does not exist|permission denied for"
     "|not permitted to log in|does not support SSL|certificate|invalid |unrecognized "
@@ -232,7 +233,7 @@ class PostgreSQL:
 
     def is_outage(self, error: BaseException) -> bool:
         if state := getattr(error, "sqlstate", None):
-            return state[:2] in _POSTGRESQL_OUTAGES
+            return state[:2] in _POSTGRESQL_OUTAGES or state == _IDLE_TOO_LONG
         # A failure to connect has no code, so only its text tells a refusal from an outage.
         refused = _TURNED_AWAY.search(str(error))
         return isinstance(error, self._psycopg.OperationalError) and not refused

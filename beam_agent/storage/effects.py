@@ -18,7 +18,7 @@ from sqlalchemy import (
 
 from .expiry import KEEP_MS, sweep_sometimes
 from .schema import Key, metadata, now_ms, upsert
-from .takeovers import Takeovers
+from .takeovers import may_take_over
 
 effects = Table(
     "beam_agent_effects",
@@ -52,11 +52,11 @@ def claim(leases: Sequence[Lease], connection: Connection) -> list[int | bytes |
     """
     # Look first: even a claim that fails would lock the row, and keep its holder from renewing.
     rows = {row.id: row for row in connection.execute(_LOOK, {"ids": [each.id for each in leases]})}
-    insert, takeovers = upsert(connection.dialect.name, effects), Takeovers(connection)
+    insert = upsert(connection.dialect.name, effects)
     taken = _upsert(
         connection,
         insert,
-        [lease for lease in leases if _is_free(rows.get(lease.id), lease, takeovers)],
+        [lease for lease in leases if _is_free(connection, rows.get(lease.id), lease)],
         set_={
             "holder": insert.excluded.holder,
             "held_until_ms": insert.excluded.held_until_ms,
@@ -70,8 +70,8 @@ def claim(leases: Sequence[Lease], connection: Connection) -> list[int | bytes |
     return [won.get(lease.holder) or results.get(lease.id) for lease in leases]
 
 
-def _is_free(row: Any, lease: Lease, takeovers: Takeovers) -> bool:
-    return row is None or (row.result is None and takeovers.allows(row, lease.lease_ms))
+def _is_free(connection: Connection, row: Any, lease: Lease) -> bool:
+    return row is None or (row.result is None and may_take_over(connection, row, lease.lease_ms))
 
 
 def finish(leases: Sequence[Lease], connection: Connection) -> list[bytes]:

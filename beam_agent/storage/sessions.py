@@ -21,7 +21,7 @@ from sqlalchemy import (
 
 from .errors import StoreError
 from .schema import Key, metadata, now_ms, upsert
-from .takeovers import Takeovers
+from .takeovers import may_take_over
 
 heads = Table(
     "beam_agent_sessions",
@@ -99,7 +99,7 @@ class Lease:
         if (held := connection.execute(_LOOK, self._mine).first()) is None:
             new = {**self._timed, "epoch": uuid4().hex}
             return connection.execute(_create(connection.dialect.name), new).first()
-        if Takeovers(connection).allows(held, self.lease_ms):
+        if may_take_over(connection, held, self.lease_ms):
             return self._take(connection, held.held_until_ms)
         return None
 

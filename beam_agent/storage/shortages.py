@@ -55,7 +55,7 @@ class Ration:
     def __init__(self) -> None:
         self._changed = Condition()
         self._waiting: list[float] = []
-        self._in_use = self._allowed = 0
+        self._in_use = self._allowed = 0  # Both count a connection that is still being opened.
         self._ends = -inf
 
     @contextmanager
@@ -90,6 +90,7 @@ class Ration:
         except Exception as error:
             if _shortage_behind(error):
                 with self._changed:
+                    # As many as the others have. With none, one caller at a time tries again.
                     self._allowed = max(self._in_use - 1, 1)
                     self._ends = monotonic() + _RATIONED_S
             raise

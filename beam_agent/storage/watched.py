@@ -24,11 +24,16 @@ from .stalls import BRIEF_S, Stalls
 _wait = waiting.wait_poll if hasattr(select, "poll") else waiting.wait_select
 _TICK_S = 0.1
 _PING_S = 3.0
+_ROOM_KNOWN_S = 0.5
 _PROBES = 4  # For each `longest_silence_s`, so that a slow answer still comes in time.
 _LONGEST_STATEMENT = 100  # Times `longest_silence_s`. A frozen process can look busy for ever.
 
 # A pooler makes up the process id that it gives its clients, and then this finds nothing.
 _STARTED = "SELECT backend_start FROM pg_stat_activity WHERE pid = %s AND pid = pg_backend_pid()"
+# Frees the locks of a client that froze or vanished, unless the server's owner has set a limit.
+_END_IF_ABANDONED = """SELECT set_config('idle_in_transaction_session_timeout', %s, false)
+    WHERE current_setting('idle_in_transaction_session_timeout') = '0'"""
+_ABANDONED_AFTER_S = 60
 _THAT_PROCESS = "FROM pg_stat_activity WHERE pid = %s AND backend_start = %s"
 _WORKING = f"""SELECT 1 {_THAT_PROCESS}
     AND state NOT LIKE 'idle%%' AND wait_event_type IS DISTINCT FROM 'Client'"""
@@ -42,6 +47,7 @@ class Server:
         self.stalls = stalls
         self.orphans: set[tuple[int, datetime]] = set()
         """The server's processes that we hung up on. One that hasn't noticed keeps its locks."""
+        self._had_room, self._next_try = True, -inf
 
     def connect(self, options: dict[str, Any]) -> "Watched":
         connection = self.open(options)
@@ -51,6 +57,9 @@ class Server:
                 pid = connection.info.backend_pid
                 if (row := connection.execute(_STARTED, [pid]).fetchone()) and row[0]:
                     connection.process = pid, row[0]
+                    # Only here, since a pooler would pass the setting on to other programs.
+                    idle_s = round(max(self.stalls.timeout_s, _ABANDONED_AFTER_S))
+                    connection.execute(_END_IF_ABANDONED, [f"{idle_s}s"])
         except BaseException:
             connection.close()
             raise
@@ -68,6 +77,17 @@ class Server:
                 connection.execute(_TERMINATE, orphan)
             connection.rollback()
             self.orphans.discard(orphan)
+
+    def has_room(self, options: dict[str, Any]) -> bool:
+        """Say whether the server takes a new connection. One try answers for a moment's callers."""
+        if monotonic() > self._next_try:
+            self._next_try = monotonic() + _ROOM_KNOWN_S
+            try:
+                self.open(options).close()
+                self._had_room = True
+            except (psycopg.OperationalError, OSError):
+                self._had_room = False
+        return self._had_room
 
     def open(self, options: dict[str, Any]) -> "Watched":
         """Connect in a thread: libpq's timeout is for each address, and leaves out the lookup."""

@@ -17,7 +17,7 @@ from beam_agent.storage import Store, effects, sessions
 from beam_agent.testing import FunctionModel, ScriptedModel
 from tests.support.budgets import Held
 from tests.support.otel import eventually
-from tests.support.stores import closing_store, limited, locked, sql
+from tests.support.stores import closing_store, impatient, limited, locked, sql
 
 LEASE_S = 1.0
 SESSIONS = "SELECT held_until_ms FROM beam_agent_sessions WHERE holder IS NOT NULL"
@@ -212,15 +212,15 @@ async def test_a_renewal_soon_leaves_a_connection_that_has_gone_silent(relay, mo
 )
 async def test_another_programs_long_lock_costs_no_turn(pg, lock, connections, monkeypatch):
     def keep_trying():
-        with closing_store(f"{pg}&timeout=29") as own_connections:
-            while not over.wait(0.02):
-                if rival(Store(own_connections), lease_s):
-                    return "taken over"
+        while not over.wait(0.02):
+            if rival(Store(rivals_url), lease_s):
+                return "taken over"
         return None
 
     monkeypatch.setattr("beam_agent.sessions.stored.LEASE_SECONDS", lease_s := 4.0)
     model, chats, over = Waiting(), Waiting(), Event()
-    with limited(pg, connections) as url:
+    with limited(pg, connections + 1) as url, closing_store(f"{url}&timeout=29") as rivals_url:
+        sql(rivals_url, "SELECT 1")  # It has one connection of its own.
         tasks = [await model.start(url), *[await chats.start(url, f"c{n}") for n in range(12)]]
         with psycopg.connect(pg) as other:
             other.execute(lock)
@@ -234,26 +234,43 @@ async def test_another_programs_long_lock_costs_no_turn(pg, lock, connections, m
         assert all(run.ok for run in await asyncio.gather(*tasks)) and not taken
 
 
-def test_a_wait_for_another_programs_table_delays_no_takeover(pg):
-    Store(pg).write_sync(sessions.Lease("s", LEASE_S).take)
-    sql(pg, "CREATE TABLE orders (id int)")
-    with locked(pg, "orders"):
-        waiting = Store(pg).write_soon(lambda each: each.exec_driver_sql("DELETE FROM orders"))
+def test_a_wait_for_another_sessions_row_delays_no_takeover(pg):
+    for id in "s", "other":
+        Store(pg).write_sync(sessions.Lease(id, LEASE_S).take)
+    touch = "UPDATE beam_agent_sessions SET resuming = resuming WHERE id = 'other'"
+    with psycopg.connect(pg) as frozen:
+        frozen.execute(touch)
+        waiting = Store(pg).write_soon(lambda each: each.exec_driver_sql(touch))
         assert eventually(lambda: rival(Store(pg))) and not waiting.done()
     waiting.result()
 
 
-def test_a_server_that_shows_no_locks_prevents_no_takeover(pg):
-    Store(pg).write_sync(sessions.Lease("s", LEASE_S).take)
+def test_a_lease_is_left_to_a_holder_that_a_full_server_may_be_keeping_out(pg):
+    with limited(pg, 2) as url:
+        with psycopg.connect(url):
+            assert rival(Store(url))
+            deadline = time.monotonic() + 2 * LEASE_S
+            while time.monotonic() < deadline:
+                assert not rival(Store(url))
+                time.sleep(0.02)
+        assert eventually(lambda: rival(Store(url)))
 
-    def hide_locks(connection, cursor, statement, parameters, context, many):
-        return statement.replace("pg_locks", "no_such_view"), parameters
 
-    event.listen(Engine, "before_cursor_execute", hide_locks, retval=True)
-    try:
-        assert eventually(lambda: rival(Store(pg)))
-    finally:
-        event.remove(Engine, "before_cursor_execute", hide_locks)
+def test_the_server_frees_the_locks_of_a_holder_that_freezes_in_a_transaction(pg, monkeypatch):
+    def freeze(connection):
+        sessions.Lease("s", LEASE_S).take(connection)
+        began.set()
+        thaw.wait()
+
+    monkeypatch.setattr("beam_agent.storage.watched._ABANDONED_AFTER_S", 1)
+    began, thaw = Event(), Event()
+    with closing_store(impatient(pg)) as url:
+        frozen = Store(url).write_soon(freeze)
+        try:
+            assert began.wait(20) and rival(Store(pg))
+        finally:
+            thaw.set()
+        assert frozen.exception().retryable
 
 
 def test_a_duplicates_claim_locks_no_row_that_the_holder_has_to_renew(pg):

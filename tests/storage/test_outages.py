@@ -6,6 +6,7 @@ import signal
 import socket
 import struct
 import threading
+import time
 from contextlib import suppress
 
 import pytest
@@ -16,7 +17,8 @@ from beam_agent.storage import Store, StoreError
 from beam_agent.storage.grouping import write_grouped
 from beam_agent.testing import FunctionModel, ScriptedModel, call
 from tests.support.checks import MARKER, python
-from tests.support.stores import closing_store, impatient, limited, sql, start_python
+from tests.support.otel import eventually
+from tests.support.stores import closing_store, impatient, limited, locked, sql, start_python
 
 
 @pytest.fixture
@@ -168,6 +170,20 @@ def test_writes_share_the_connections_that_a_full_server_allows(pg, connections)
     with limited(pg, connections) as url, closing_store(f"{url}&timeout=1") as hurried:
         writes = [Store(hurried).write_soon(work, durable=False) for _ in range(100 * connections)]
         assert {write.exception() for write in writes} == {None}
+
+
+def test_a_write_that_waited_for_a_connection_behind_a_timeout_fails_with_it(pg):
+    def work(connection):
+        begun.append(True)
+        connection.exec_driver_sql("DELETE FROM beam_agent_sessions")
+
+    begun = []
+    with limited(pg, 1) as url, closing_store(f"{url}&timeout=2") as hurried, locked(pg):
+        first = Store(hurried).write_soon(work)
+        eventually(lambda: begun)
+        time.sleep(1)
+        second = Store(hurried).write_soon(work)
+        assert str(first.exception()) == str(second.exception()) and len(begun) == 1
 
 
 def test_a_server_that_stays_full_is_an_outage(pg):

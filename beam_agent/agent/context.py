@@ -47,7 +47,10 @@ def withdraw_refused(state: RunState, failure: Failure) -> None:
     elif failure.error_type in _OVERSPENT and not any(
         isinstance(step, ModelStep) for step in state.scope.trace
     ):
-        transcript.withdraw_new_files()  # They may be what left no room for a first call.
+        # There was no room for a first call. What is new may be the cause, or a spent budget.
+        if transcript.is_mostly_goal():
+            transcript.withdraw_goal()
+        transcript.withdraw_new_files()
 
 
 async def _shrink(state: RunState, target: int) -> bool:

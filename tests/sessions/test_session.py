@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from beam_agent import (
     Agent,
+    Budget,
     Guardrails,
     ModelError,
     Reply,
@@ -258,6 +259,18 @@ async def test_what_a_provider_refused_stays_in_the_record_and_out_of_the_contex
     assert session.context[0].content == "hello"
     assert_valid_transcript(session.context)
     assert_valid_transcript(session.messages)
+
+
+@pytest.mark.parametrize("earlier", [[], ["hello"]])
+@pytest.mark.parametrize("limit", ["guardrails", "budget"])
+async def test_a_goal_too_long_for_a_limit_fails_no_later_turn(earlier, limit, begin, reload):
+    limits = {"guardrails": Guardrails(max_total_tokens=2000), "budget": Budget(max_tokens=2000)}
+    session = await begin(ScriptedModel(["fine"], repeat=True), **{limit: limits[limit]})
+    goals = [*earlier, "a pasted log " * 5000, "Sorry.", "What time is it?"]
+    runs = [await (await reload(session)).run(goal) for goal in goals]
+    assert [run.error_type for run in runs[-3:]] == ["max_total_tokens_reached", None, None]
+    session = await reload(session)
+    assert "pasted" in repr(session.messages) and "pasted" not in repr(session.context)
 
 
 async def test_a_goal_that_is_sent_again_after_an_outage_is_asked_once(begin, reload):

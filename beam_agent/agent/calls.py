@@ -15,10 +15,12 @@ from ..tools.executor import WITHHELD, CallError, Executor
 from ..tools.gate import Answer, PendingCall, Waiting
 from ..tools.results import render_result
 from ..tools.tool import ToolError
+from .effects import tools_used, with_effects
 from .run import Delegation
 from .state import RunState
 from .transcript import RUN_ENDED
 
+_MAY_HAVE_RUN = "It may have taken effect."
 _GRACE_SECONDS = 0.25
 """How long a crashed call's running siblings get to finish, so that their work isn't lost."""
 
@@ -69,7 +71,7 @@ def close_calls(state: RunState, ending: str | None = None) -> None:
     for call in state.calls:
         if step := state.steps.pop(call.id, None):
             if step.error_type == "interrupted":
-                step.result = f"{RUN_ENDED} ({ending}) before this call returned."
+                step.result = f"{RUN_ENDED} ({ending}) before this call returned. {_MAY_HAVE_RUN}"
             if scope.listener:
                 scope.listener.on_step(step)
             if state.limits.max_repeats is not None:
@@ -84,16 +86,16 @@ def close_calls(state: RunState, ending: str | None = None) -> None:
         if answer and not answer.approves and (not step or step.error_type == "exception"):
             result = f"Error: {WITHHELD}"  # It has run elsewhere, and its hooks never finished.
         if delegation and (not step or step.error_type):
-            result += _effects_of(delegation, state.answers.get(call.id))
+            result = with_effects(result, _tools_used(delegation, state.answers.get(call.id)))
         text = clip(result, state.limits.max_tool_result_chars, whole_words=True)
         files, layout = (step.files, step.layout) if step and not step.error_type else ((), ())
         state.transcript.add(Message("tool", text, (), call.id, None, files, layout))
     state.calls = waiting
 
 
-def _effects_of(delegation: Delegation, answer: Answer | None) -> str:
+def _tools_used(delegation: Delegation, answer: Answer | None) -> set[str]:
     resumption = answer and answer.resumption
-    return delegation.effects(resumption.answers if resumption else {})
+    return tools_used(delegation.run, resumption.answers if resumption else {})
 
 
 def _digests(files: Sequence[File]) -> str:

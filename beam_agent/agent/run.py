@@ -1,7 +1,6 @@
 """What a run returns."""
 
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, Literal, cast
@@ -10,7 +9,7 @@ from .. import _json
 from .._generics import Output
 from ..events import ErrorType
 from ..file_tables import FileTable
-from ..guard.failures import Failure, Rejected, Setting
+from ..guard.failures import Failure, Setting
 from ..guard.limits import Guardrails
 from ..guard.scope import Scope
 from ..guard.steps import ModelStep, RejectionStep, Step, model_time_ms, tool_time_ms
@@ -38,24 +37,6 @@ class Delegation:
         """What the sub-agent waits for, as its parent shows it."""
         call_id, name = self.call.call_id, self.call.name
         return [replace(each, call_id=call_id, via=(name, *each.via)) for each in self.run.pending]
-
-    def tools_used(self, answers: Mapping[str, Any]) -> set[str]:
-        """Name the tools that have run inside it, or may have once it has these answers."""
-        used = {
-            each.name
-            for each in self.run.pending
-            if (given := answers.get(each.id, False)) is not False
-            and not isinstance(given, Rejected)
-        }
-        if checkpoint := self.run.checkpoint:
-            inner = (each.tools_used(answers) for each in checkpoint.delegations)
-            used = used.union(checkpoint.succeeded, *inner)
-        return used
-
-    def effects(self, answers: Mapping[str, Any]) -> str:
-        """Tell the model what a sub-agent did before it failed, or it might ask for that again."""
-        used = ", ".join(sorted(self.tools_used(answers)))
-        return f"\nIts calls to these tools may have taken effect: {used}." if used else ""
 
 
 @dataclass(frozen=True, slots=True)

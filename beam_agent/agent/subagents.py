@@ -10,6 +10,7 @@ from ..guard.inheritance import inherited_budgets
 from ..tools.context import ToolContext
 from ..tools.gate import Resumption, Suspendable, Suspended
 from ..tools.tool import ToolError
+from .effects import tools_run, tools_used, with_effects
 from .execution import Execution
 from .kept_budgets import titles
 from .options import RunOptions
@@ -46,7 +47,7 @@ class SubAgent(Suspendable):
         if run.checkpoint is None:
             if not run.ok and (failed := failed_sub_agents.get()) is not None:
                 failed.append(run)
-            return self._result(run)
+            return self._result(run, resumption)
         # What it inherited is its parent's to keep, and it will inherit that again.
         own = Counter(run.checkpoint.budgets) - titles(inherited_budgets())
         checkpoint = replace(run.checkpoint, labels=(), budgets=tuple(own.elements()))
@@ -57,10 +58,12 @@ class SubAgent(Suspendable):
     def pick_up(self, resumption: Resumption, deps: Any) -> Execution:
         return self.prepare_resume(resumption.saved, resumption.answers, RunOptions(deps))
 
-    def _result(self, run: Run) -> Any:
+    def _result(self, run: Run, resumption: Resumption | None = None) -> Any:
         try:
             run.raise_for_error()
         except RunError as error:
+            earlier = tools_used(resumption.saved, resumption.answers) if resumption else set()
+            told = with_effects(f"the agent failed ({run.error_type})", earlier | tools_run(run))
             # The cause goes in the trace: it is for the developer, and not for a model's eyes.
-            raise ToolError(f"the agent failed ({run.error_type})") from error
+            raise ToolError(told) from error
         return run.output if self.is_typed else run.answer

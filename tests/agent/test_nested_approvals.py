@@ -219,7 +219,20 @@ async def test_the_parent_is_told_what_a_child_had_done_before_it_failed():
     boss = above("boss", above("middle", deep, verifier=lambda run: False))
     run = await boss.run("go", deps=[])
     run = await boss.resume(run, dict(zip(yes(run), (False, "sent"), strict=True)), deps=[])
-    assert run.answer == f"boss(Error: the agent failed (verification_failed){EFFECTS}mail, note.)"
+    assert run.answer == f"boss(Error: the agent failed (verification_failed){EFFECTS}deep, mail, note.)"
+
+
+async def test_so_it_is_of_a_child_that_never_waited_but_not_of_calls_that_never_ran():
+    clerk = playing("clerk", [call("note", text="x"), call("refund")], verifier=lambda run: False)
+    run = await above("boss", clerk).run("go", deps=[])
+    assert run.answer == f"boss(Error: the agent failed (verification_failed){EFFECTS}note.)"
+
+
+async def test_and_of_what_the_child_did_after_its_wait():
+    clerk = playing("clerk", refunds(1), call("note", text="x"), verifier=lambda run: False)
+    run = await (boss := above("boss", clerk)).run("go", deps=[])
+    run = await boss.resume(stored(run), yes(run), deps=[])
+    assert run.answer.endswith(f"(verification_failed){EFFECTS}note, refund.)")
 
 
 async def test_a_child_that_cannot_start_leaves_the_session_waiting(server, monkeypatch):

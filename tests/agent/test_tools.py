@@ -220,6 +220,7 @@ async def test_when_one_call_crashes_each_has_one_outcome_and_no_task_lives_on(s
     assert run.error_type == "runner_crashed"
     assert results[:2] == ["fine", "Error: the tool crashed."]
     assert all("the run ended" in result for result in results[2:])
+    assert ["may have taken effect" in result for result in results[2:]] == [True, False]
     assert asyncio.all_tasks() == before
     assert_spans_pair(seen)
 

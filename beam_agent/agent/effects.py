@@ -1,0 +1,34 @@
+"""Telling a model what a sub-agent did before it failed. Otherwise it might ask for that again."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..guard.failures import Rejected
+from ..guard.steps import ToolStep
+from .run import Run
+
+_NOTE = "\nIts calls to these tools may have taken effect: "
+_NEVER_RAN = ("unknown_tool", "invalid_arguments", "refused")
+
+
+def tools_run(run: Run) -> set[str]:
+    steps = (step for step in run.trace if isinstance(step, ToolStep))
+    return {step.call.name for step in steps if step.error_type not in _NEVER_RAN}
+
+
+def tools_used(suspended: Run, answers: Mapping[str, Any]) -> set[str]:
+    """Name the tools that have run, at any depth, or may have once it has these answers."""
+    used = {
+        each.name
+        for each in suspended.pending
+        if (given := answers.get(each.id, False)) is not False and not isinstance(given, Rejected)
+    }
+    if checkpoint := suspended.checkpoint:
+        inner = (tools_used(each.run, answers) for each in checkpoint.delegations)
+        used = used.union(checkpoint.succeeded, *inner)
+    return used
+
+
+def with_effects(error: str, tools: set[str]) -> str:
+    """Add the tools' names, unless the sub-agent has put its own list there."""
+    return f"{error}{_NOTE}{', '.join(sorted(tools))}." if tools and _NOTE not in error else error

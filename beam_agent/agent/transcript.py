@@ -62,11 +62,6 @@ class Transcript:
     def goal_index(self) -> int | None:
         return next((i for i, each in enumerate(self.conversation()) if each is self.goal), None)
 
-    def is_mostly_goal(self) -> bool:
-        """Say whether the goal's text is longer than that of the rest of the conversation."""
-        rest = sum(len(each.content) for each in self.conversation() if each is not self.goal)
-        return self.goal is not None and len(self.goal.content) > rest
-
     def own_files(self) -> list[File]:
         """Return the files of the goal, and of the results that have come since."""
         return files_in(self.conversation()[self.goal_index() :])

@@ -73,7 +73,7 @@ class Database:
                     if not self._attempt(asked, lambda: self._prepare(create=mode != "read")):
                         return self._attempt(asked, lambda: self._read_absent(work))
             with nullcontext() if mode in READING else self.backend.writing:
-                result = self._attempt(asked, lambda: self._run(work, mode, asked))
+                result = self._attempt(asked, lambda: self._run(work, mode))
             if mode == "erase" and result:
                 self._attempt(asked, lambda: self._on_driver(self.backend.scrub))
             elif mode == "retract" and result:
@@ -85,11 +85,8 @@ class Database:
 
     def check_queued(self, asked: float) -> None:
         """Fail work that queued behind a timeout, instead of letting it wait as long again."""
-        if cause := self.stalls.timeout_since(asked):
-            raise self._error(cause, retryable=True)
-
-    def _error(self, cause: str, retryable: bool) -> StoreError:
-        return StoreError(f"can't use the store {self._name}: {cause}", retryable=retryable)
+        if message := self.stalls.timeout_since(asked):
+            raise StoreError(message, retryable=True)
 
     def _attempt(self, asked: float, step: Callable[[], _T]) -> _T:
         self.check_queued(asked)
@@ -107,15 +104,14 @@ class Database:
             outage = isinstance(error, ConnectionError) or error.errno in _DISK_FAULTS
         except StoreError as error:
             cause, timed_out, outage = str(error), False, error.retryable
-        if timed_out:
-            self.stalls.timed_out(cause)
         # Raised out here, so that it keeps no hold of an exception that quotes the statement.
-        raise self._error(cause, retryable=timed_out or outage)
+        message = f"can't use the store {self._name}: {cause}"
+        if timed_out:
+            self.stalls.timed_out(message)
+        raise StoreError(message, retryable=timed_out or outage)
 
-    def _run(self, work: Callable[[Connection], _T], mode: Mode, asked: float = inf) -> _T:
+    def _run(self, work: Callable[[Connection], _T], mode: Mode) -> _T:
         with self._connection(mode) as connection, connection.begin():
-            if cause := self.stalls.timeout_since(asked):  # While it waited for the connection.
-                raise StoreError(cause, retryable=True)
             self.backend.begin(connection.connection.dbapi_connection, mode)
             result = work(connection)
         if mode not in READING and mode != "renew":  # A renewal doesn't show that the queue moves.

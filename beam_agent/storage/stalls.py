@@ -37,8 +37,8 @@ class Stalls:
     def wrote(self) -> None:
         self._wrote_at = monotonic()
 
-    def timed_out(self, cause: str) -> None:
-        self._timeout = monotonic(), cause
+    def timed_out(self, message: str) -> None:
+        self._timeout = monotonic(), message
 
     def deadline(self, asked: float) -> float:
         """Return when to give up on a request that has had no answer."""
@@ -49,9 +49,9 @@ class Stalls:
         return monotonic() >= self._silent_since + self.longest_silence_s
 
     def timeout_since(self, moment: float) -> str | None:
-        """Return the cause of a timeout after `moment`, unless other writes were succeeding."""
-        when, cause = self._timeout
-        return cause if moment < when and self._wrote_at < when - self.timeout_s / 2 else None
+        """Return the message of a timeout after `moment`, unless other writes were succeeding."""
+        when, message = self._timeout
+        return message if moment < when and self._wrote_at < when - self.timeout_s / 2 else None
 
     def patience_s(self) -> float:
         """Return how much longer a flush or an exit should wait. It is infinite if all is well."""

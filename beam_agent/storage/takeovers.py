@@ -28,15 +28,15 @@ def may_take_over(connection: Connection, row: Any, lease_ms: int) -> bool:
     if left_ms > lease_ms / 2:
         return False
     watch, grace_s = _watch_of(row.holder, row.held_until_ms), _GRACE_SHARE * lease_ms / 1000
-    # A long gap between looks counts for little, since the holder may have been kept out too.
-    watch.unrenewed_s += min(monotonic() - watch.looked, grace_s / _LOOKS_PER_GRACE)
+    if _server_has_room(connection):
+        # A long gap between looks counts for little, since the holder may have been kept out too.
+        watch.unrenewed_s += min(monotonic() - watch.looked, grace_s / _LOOKS_PER_GRACE)
     watch.looked = monotonic()
-    if not _holder_could_connect(connection):
-        watch.unrenewed_s = 0
     return left_ms < 0 and watch.unrenewed_s >= grace_s
 
 
-def _holder_could_connect(connection: Connection) -> bool:
+def _server_has_room(connection: Connection) -> bool:
+    """Try a new connection. If this process can't get one, the holder may have none either."""
     driver: Any = connection.connection.dbapi_connection
     return connection.dialect.name == "sqlite" or driver.server.has_room(driver.options)
 

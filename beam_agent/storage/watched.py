@@ -81,12 +81,14 @@ class Server:
     def has_room(self, options: dict[str, Any]) -> bool:
         """Say whether the server takes a new connection. One try answers for a moment's callers."""
         if monotonic() > self._next_try:
-            self._next_try = monotonic() + _ROOM_KNOWN_S
+            self._next_try = inf  # Other threads take the last answer meanwhile.
             try:
                 self.open(options).close()
                 self._had_room = True
             except (psycopg.OperationalError, OSError):
                 self._had_room = False
+            finally:
+                self._next_try = monotonic() + _ROOM_KNOWN_S
         return self._had_room
 
     def open(self, options: dict[str, Any]) -> "Watched":

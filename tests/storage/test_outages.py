@@ -17,8 +17,7 @@ from beam_agent.storage import Store, StoreError
 from beam_agent.storage.grouping import write_grouped
 from beam_agent.testing import FunctionModel, ScriptedModel, call
 from tests.support.checks import MARKER, python
-from tests.support.otel import eventually
-from tests.support.stores import closing_store, impatient, limited, locked, sql, start_python
+from tests.support.stores import closing_store, impatient, limited, sql, start_python
 
 
 @pytest.fixture
@@ -172,18 +171,16 @@ def test_writes_share_the_connections_that_a_full_server_allows(pg, connections)
         assert {write.exception() for write in writes} == {None}
 
 
-def test_a_write_that_waited_for_a_connection_behind_a_timeout_fails_with_it(pg):
-    def work(connection):
-        begun.append(True)
-        connection.exec_driver_sql("DELETE FROM beam_agent_sessions")
-
-    begun = []
-    with limited(pg, 1) as url, closing_store(f"{url}&timeout=2") as hurried, locked(pg):
-        first = Store(hurried).write_soon(work)
-        eventually(lambda: begun)
-        time.sleep(1)
-        second = Store(hurried).write_soon(work)
-        assert str(first.exception()) == str(second.exception()) and len(begun) == 1
+def test_a_save_outlasts_a_restart_that_an_earlier_one_gave_up_on(relay):
+    with closing_store(f"{relay.url}&timeout=3") as url:
+        sql(url, "SELECT 1")
+        relay.cut()
+        first = Store(url).save_soon(lambda _: "saved")
+        time.sleep(2)
+        second = Store(url).save_soon(lambda _: "saved")
+        assert "the server is down" in str(first.exception())
+        relay.up = True
+        assert second.result() == "saved"
 
 
 def test_a_server_that_stays_full_is_an_outage(pg):

@@ -15,6 +15,7 @@ from .compression import Layout, exchanges_to_fold, fold, lay_out, restore
 from .state import RunState
 
 _EMPTY_SUMMARY_TOKENS = message_tokens(Message("user", ""))
+_SHORT_GOAL_TOKENS = 50
 _OVERSPENT = (ErrorType.MAX_TOTAL_TOKENS_REACHED, ErrorType.MAX_COST_REACHED)
 
 
@@ -47,10 +48,17 @@ def withdraw_refused(state: RunState, failure: Failure) -> None:
     elif failure.error_type in _OVERSPENT and not any(
         isinstance(step, ModelStep) for step in state.scope.trace
     ):
-        # There was no room for a first call. What is new may be the cause, or a spent budget.
-        if transcript.is_mostly_goal():
+        if failure.tokens_over and _goal_is_too_long(state, failure.tokens_over):
             transcript.withdraw_goal()
-        transcript.withdraw_new_files()
+        transcript.withdraw_new_files()  # They may be what left no room for a first call.
+
+
+def _goal_is_too_long(state: RunState, tokens_over: int) -> bool:
+    """Say whether a short goal would have fitted, where this one wouldn't even without files."""
+    if (goal := state.transcript.goal) is None:
+        return False
+    whole = state.estimator.weigh(goal)
+    return whole - message_tokens(goal) < tokens_over <= whole - _SHORT_GOAL_TOKENS
 
 
 async def _shrink(state: RunState, target: int) -> bool:

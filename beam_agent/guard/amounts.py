@@ -129,9 +129,10 @@ def allot(
     if room >= (longest := max(LONGEST_REPLY, quote.least)):
         return Grant(quote.with_output(min(quote.expected, longest)), quote.most, None)
     at_least = spent.plus(quote.with_output(quote.least))
-    for guardrail, needed, most in zip(_GUARDRAILS, at_least, limit, strict=True):
+    for name, needed, most, prompt in zip(_GUARDRAILS, at_least, limit, quote.prompt, strict=True):
         if needed > most:
-            return Breach(guardrail, needed, most)
+            over = (needed - most) * quote.prompt.tokens // prompt if prompt else None
+            return Breach(name, needed, most, tokens_over=over)
     if room < quote.expected and held != ZERO:
         return None  # They will mostly use less than they hold, so this reply needn't be cut.
     cap = max(quote.least, min(room, quote.expected if shared else quote.most))

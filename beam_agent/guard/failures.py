@@ -35,6 +35,8 @@ class Failure(Exception):
     model_error: ModelError | None = None
     setting: Setting | None = None
     rejection: RejectionStep | None = None
+    tokens_over: int | None = None
+    """As in the `Breach` that caused it."""
 
     def __init__(
         self, error_type: str, reason: str, traceback: str | None = None, *, retryable: bool = False

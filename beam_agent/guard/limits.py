@@ -57,13 +57,17 @@ class Guardrails:
 
 
 class Breach(NamedTuple):
-    """A limit that has been reached, in the unit that `events.GUARDRAILS` gives it."""
+    """A limit that has been reached, in the unit that `events.GUARDRAILS` gives it.
+
+    `tokens_over` is how much shorter a refused call's prompt would have to be, if that could help.
+    """
 
     guardrail: str
     observed: int
     limit: int
     budget: str | None = None
     budget_key: str | None = None
+    tokens_over: int | None = None
 
     def __str__(self) -> str:
         unit = GUARDRAILS[self.guardrail].unit

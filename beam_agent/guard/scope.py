@@ -273,7 +273,7 @@ class Scope:
 
         Calls that are under way together may each meet the limit, which is reported only once.
         """
-        guardrail, observed, limit, budget, budget_key = breach
+        guardrail, observed, limit, budget, budget_key, tokens_over = breach
         unit, error_type = events.GUARDRAILS[guardrail]
         cause: Fields = {"check": check, "budget": budget, "budget_key": budget_key}
         cause |= {"guardrail": guardrail, "phase": phase}
@@ -283,7 +283,9 @@ class Scope:
             self._rejected_by = guardrail
             self.point(events.GUARDRAIL_REJECTED, amounts, unit=unit, **cause)
             self.record(RejectionStep(self.iterations, **amounts, **cause))
-        return Failure(error_type, str(breach), retryable=guardrail == "max_execution_time")
+        failure = Failure(error_type, str(breach), retryable=guardrail == "max_execution_time")
+        failure.tokens_over = tokens_over
+        return failure
 
     def refuse_above(self, failure: Failure) -> None:
         """A run of one call has no result, so the work around it has to learn why it stopped."""

@@ -273,6 +273,28 @@ async def test_a_goal_too_long_for_a_limit_fails_no_later_turn(earlier, limit, b
     assert "pasted" in repr(session.messages) and "pasted" not in repr(session.context)
 
 
+async def test_so_does_one_that_is_too_long_only_beside_what_came_before(begin):
+    model = ScriptedModel(["fine"], repeat=True)
+    session = await begin(model, guardrails=Guardrails(max_total_tokens=2000))
+    runs = [await session.run(goal) for goal in ("word " * 1200, "語" * 1100, "Sorry.")]
+    assert [run.ok for run in runs] == [True, False, True]
+
+
+async def test_and_one_too_long_for_a_cost_limit(begin):
+    model = ScriptedModel(["fine"], repeat=True)
+    model.prices = Prices(input=1, output=4)
+    session = await begin(model, guardrails=Guardrails(max_cost_usd=0.002))
+    runs = [await session.run(goal) for goal in ("a pasted log " * 5000, "Sorry.")]
+    assert [run.error_type for run in runs] == ["max_cost_reached", None]
+
+
+@pytest.mark.parametrize("left", [0, 5])
+async def test_a_goal_that_a_spent_budget_refused_is_there_after_a_top_up(left, begin):
+    session = await begin(ScriptedModel(["Booked."]))
+    assert not (await session.run("Book a table for 4.", budget=Budget(max_tokens=left))).ok
+    assert (await session.run("Go on.")).ok and session.context[0].content == "Book a table for 4."
+
+
 async def test_a_goal_that_is_sent_again_after_an_outage_is_asked_once(begin, reload):
     outage = ModelError("server_error", retry=False)
     model = ScriptedModel([outage, outage, "Sent.", "Sent again."])

@@ -15,7 +15,7 @@ from ..tools.executor import WITHHELD, CallError, Executor
 from ..tools.gate import Answer, PendingCall, Waiting
 from ..tools.results import render_result
 from ..tools.tool import ToolError
-from .effects import tools_used, with_effects
+from .effects import ran_or_approved, with_effects
 from .run import Delegation
 from .state import RunState
 from .transcript import RUN_ENDED
@@ -86,16 +86,16 @@ def close_calls(state: RunState, ending: str | None = None) -> None:
         if answer and not answer.approves and (not step or step.error_type == "exception"):
             result = f"Error: {WITHHELD}"  # It has run elsewhere, and its hooks never finished.
         if delegation and (not step or step.error_type):
-            result = with_effects(result, _tools_used(delegation, state.answers.get(call.id)))
+            result = with_effects(result, _ran_or_approved(delegation, state.answers.get(call.id)))
         text = clip(result, state.limits.max_tool_result_chars, whole_words=True)
         files, layout = (step.files, step.layout) if step and not step.error_type else ((), ())
         state.transcript.add(Message("tool", text, (), call.id, None, files, layout))
     state.calls = waiting
 
 
-def _tools_used(delegation: Delegation, answer: Answer | None) -> set[str]:
+def _ran_or_approved(delegation: Delegation, answer: Answer | None) -> set[str]:
     resumption = answer and answer.resumption
-    return tools_used(delegation.run, resumption.answers if resumption else {})
+    return ran_or_approved(delegation.run, resumption.answers if resumption else {})
 
 
 def _digests(files: Sequence[File]) -> str:

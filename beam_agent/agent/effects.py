@@ -8,15 +8,20 @@ from ..guard.steps import ToolStep
 from .run import Run
 
 _NOTE = "\nIts calls to these tools may have taken effect: "
-_NEVER_RAN = ("unknown_tool", "invalid_arguments", "refused")
+_NEVER_RAN = ("unknown_tool", "invalid_arguments")
 
 
-def tools_run(run: Run) -> set[str]:
-    steps = (step for step in run.trace if isinstance(step, ToolStep))
-    return {step.call.name for step in steps if step.error_type not in _NEVER_RAN}
+def ran_in(run: Run) -> set[str]:
+    return {step.call.name for step in run.trace if isinstance(step, ToolStep) and _ran(step)}
 
 
-def tools_used(suspended: Run, answers: Mapping[str, Any]) -> set[str]:
+def _ran(step: ToolStep) -> bool:
+    if step.error_type == "refused":  # A hook may refuse a result, as well as a call.
+        return step.duration_ms > 0
+    return step.error_type not in _NEVER_RAN
+
+
+def ran_or_approved(suspended: Run, answers: Mapping[str, Any]) -> set[str]:
     """Name the tools that have run, at any depth, or may have once it has these answers."""
     used = {
         each.name
@@ -24,7 +29,7 @@ def tools_used(suspended: Run, answers: Mapping[str, Any]) -> set[str]:
         if (given := answers.get(each.id, False)) is not False and not isinstance(given, Rejected)
     }
     if checkpoint := suspended.checkpoint:
-        inner = (tools_used(each.run, answers) for each in checkpoint.delegations)
+        inner = (ran_or_approved(each.run, answers) for each in checkpoint.delegations)
         used = used.union(checkpoint.succeeded, *inner)
     return used
 

@@ -10,7 +10,7 @@ from ..guard.inheritance import inherited_budgets
 from ..tools.context import ToolContext
 from ..tools.gate import Resumption, Suspendable, Suspended
 from ..tools.tool import ToolError
-from .effects import tools_run, tools_used, with_effects
+from .effects import ran_in, ran_or_approved, with_effects
 from .execution import Execution
 from .kept_budgets import titles
 from .options import RunOptions
@@ -62,8 +62,8 @@ class SubAgent(Suspendable):
         try:
             run.raise_for_error()
         except RunError as error:
-            earlier = tools_used(resumption.saved, resumption.answers) if resumption else set()
-            told = with_effects(f"the agent failed ({run.error_type})", earlier | tools_run(run))
+            earlier = ran_or_approved(resumption.saved, resumption.answers) if resumption else set()
+            told = with_effects(f"the agent failed ({run.error_type})", earlier | ran_in(run))
             # The cause goes in the trace: it is for the developer, and not for a model's eyes.
             raise ToolError(told) from error
         return run.output if self.is_typed else run.answer

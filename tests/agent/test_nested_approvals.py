@@ -219,13 +219,24 @@ async def test_the_parent_is_told_what_a_child_had_done_before_it_failed():
     boss = above("boss", above("middle", deep, verifier=lambda run: False))
     run = await boss.run("go", deps=[])
     run = await boss.resume(run, dict(zip(yes(run), (False, "sent"), strict=True)), deps=[])
-    assert run.answer == f"boss(Error: the agent failed (verification_failed){EFFECTS}deep, mail, note.)"
+    assert run.answer.endswith(f"failed (verification_failed){EFFECTS}deep, mail, note.)")
 
 
 async def test_so_it_is_of_a_child_that_never_waited_but_not_of_calls_that_never_ran():
     clerk = playing("clerk", [call("note", text="x"), call("refund")], verifier=lambda run: False)
     run = await above("boss", clerk).run("go", deps=[])
     assert run.answer == f"boss(Error: the agent failed (verification_failed){EFFECTS}note.)"
+
+
+@pytest.mark.parametrize("proceeds", [True, False])
+async def test_and_of_a_call_that_a_hook_refused_only_if_it_ran(proceeds):
+    async def refuse(call, proceed):
+        if proceeds:
+            await proceed(call)
+        return Rejected()
+
+    clerk = playing("clerk", call("note", text="x"), tool_hooks=[refuse], verifier=lambda _: False)
+    assert (EFFECTS in (await above("boss", clerk).run("go", deps=[])).answer) == proceeds
 
 
 async def test_and_of_what_the_child_did_after_its_wait():

@@ -220,9 +220,19 @@ async def test_when_one_call_crashes_each_has_one_outcome_and_no_task_lives_on(s
     assert run.error_type == "runner_crashed"
     assert results[:2] == ["fine", "Error: the tool crashed."]
     assert all("the run ended" in result for result in results[2:])
-    assert ["may have taken effect" in result for result in results[2:]] == [True, False]
     assert asyncio.all_tasks() == before
     assert_spans_pair(seen)
+
+
+async def test_a_call_that_anothers_crash_cut_short_may_have_taken_effect():
+    async def transfer() -> str:
+        await asyncio.sleep(60)
+
+    async def broken() -> str:
+        raise KeyError
+
+    _, results = await use([transfer, broken], call("transfer"), call("broken"), call("transfer"))
+    assert ["may have taken effect" in result for result in results] == [True, False, False]
 
 
 @pytest.mark.parametrize("size", [2_000_000, 1001, 1000])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..._text import clip
 from ...agent.compression import exchanges_to_fold, fold, lay_out
-from ...agent.effects import tools_used, with_effects
+from ...agent.effects import ran_or_approved, with_effects
 from ...agent.execution import Execution
 from ...agent.run import Checkpoint, Run
 from ...guard.failures import Rejected
@@ -149,7 +149,7 @@ def _outcomes(
         if returned or id in used_a_yes:
             result = step.result if returned else _CUT_SHORT
             if step.error_type and id in delegations:
-                result = with_effects(result, tools_used(delegations[id].run, answers))
+                result = with_effects(result, ran_or_approved(delegations[id].run, answers))
             outcomes[id] = replace(step, result=result)
     return outcomes
 

@@ -2,8 +2,9 @@ import asyncio
 import pickle
 
 import pytest
+from sqlalchemy import Engine, event
 
-from beam_agent import Agent, Budget, Usage, drain
+from beam_agent import Agent, Budget, ModelError, Usage, drain
 from beam_agent.models import Prices
 from beam_agent.testing import ScriptedModel, call
 from tests.support.stores import race, sql
@@ -112,3 +113,20 @@ async def test_what_was_spent_before_budgets_had_periods_is_kept(store, monkeypa
     assert (await spender(budget).run("go")).ok and await drain()
     assert (await budget.spent_tokens(), await budget.spent_usd()) == (950, 7e-9)
     assert len(seen.named("budget.low")) == 1
+
+
+async def test_an_unused_hold_is_freed_so_that_no_crash_brings_it_back(store_url):
+    def note_setting(connection, cursor, statement, parameters, context, many):
+        if statement.startswith("DELETE FROM beam_agent_budget_holds") and cursor.rowcount:
+            settings.append(connection.exec_driver_sql(query).scalar())
+
+    is_sqlite, settings = store_url.startswith("sqlite"), []
+    query = "PRAGMA synchronous" if is_sqlite else "SHOW synchronous_commit"
+    refusing = Agent(ScriptedModel([ModelError("invalid_request")]))
+    event.listen(Engine, "after_cursor_execute", note_setting)
+    try:
+        await refusing.run("go", budget=Budget(max_tokens=100, store=store_url, name="b"))
+        assert await drain()
+    finally:
+        event.remove(Engine, "after_cursor_execute", note_setting)
+    assert settings == [2 if is_sqlite else "on"]

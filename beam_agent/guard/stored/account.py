@@ -78,9 +78,5 @@ class StoredAccount(Account):
     ) -> "Future[None] | None":
         return self._writer.settle(self, claim, amount, watch)
 
-    def needs_receipt(self) -> bool:
-        """Say whether it has anything to store that mustn't be lost, or stored twice."""
-        return any(each.watch or each.amount != ZERO for each in self.settlements)
-
     def ms_left(self) -> int | None:
         return None if self._period == ALL_TIME else int((self._period.ends - time.time()) * 1000)

@@ -76,8 +76,10 @@ class Entry:
 class Round:
     """One transaction, and the accounts that take part in it.
 
-    Only a `durable` round, which no power cut undoes, stores charges, and it signs a receipt. An
-    entry with one of the `faults` is left out of the commit, and the others go ahead.
+    Only a `durable` round, which no power cut undoes, stores settlements, and it signs a receipt.
+    That goes for an unused hold too: if a crash brought it back, it would pass for a lost call.
+
+    An entry with one of the `faults` is left out of the commit, and the others go ahead.
     """
 
     durable: bool

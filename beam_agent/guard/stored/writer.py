@@ -129,7 +129,7 @@ class Writer:
         # Failed accounts get a round of their own, so that it locks no others while it waits.
         accounts = self._failed if self._failed and monotonic() >= self._retry_at else self._due
         if accounts:
-            work = Round(any(each.needs_receipt() for each in islice(accounts, _ROUND_SIZE)))
+            work = Round(any(each.settlements for each in islice(accounts, _ROUND_SIZE)))
             with suppress(RuntimeError):  # No thread could start. The chore tries again.
                 transact = partial(self._transact, work, accounts)
                 job = self.store.write_soon(transact, durable=work.durable)
@@ -152,7 +152,7 @@ class Writer:
     def _transact(self, work: Round, accounts: _Accounts, connection: Connection) -> None:
         with self._lock:  # The round is filled only now, since more arrive while it connects.
             for account in list(islice(accounts, _ROUND_SIZE)):
-                if work.durable or not account.needs_receipt():
+                if work.durable or not account.settlements:
                     self._move(account, None)
                     claims = list(islice(filter(Claim.is_open, account.queue), _ROUND_SIZE))
                     settlements, tried, account.tried = account.settlements, account.tried, None

@@ -38,7 +38,7 @@ def lay_out(messages: Sequence[Message], goal: Message | None) -> Layout:
             exchanges[-1].append(index)
         else:
             exchanges.append([index])
-        asked = message.role == "user" and message is not goal and not _is_summary(message)
+        asked = message.role == "user" and message is not goal and not is_summary(message)
         asked = asked or was_paused(message)  # The reply that goes on with it belongs to it.
     if exchanges and exchanges[-1][-1] == len(messages) - 1:
         pinned += exchanges.pop()
@@ -126,7 +126,7 @@ def _summarize(messages: Sequence[Message], chars: int) -> str:
 
 def _lines_newest_first(messages: Sequence[Message]) -> Iterator[str]:
     for message in reversed(messages):
-        if _is_summary(message):
+        if is_summary(message):
             yield from reversed(message.content.split("\n")[1:])
             continue
         for call in reversed(message.tool_calls):
@@ -143,5 +143,5 @@ def _line(speaker: str, text: str) -> str:
     return f"{speaker}: {' '.join(clip(text, _LINE_CHARS, whole_words=True).split())}"
 
 
-def _is_summary(message: Message) -> bool:
+def is_summary(message: Message) -> bool:
     return message.role == "user" and message.content.startswith(_HEADING)

@@ -42,23 +42,30 @@ def withdraw_refused(state: RunState, failure: Failure) -> None:
     if isinstance(failure, Refusal):
         if failure.invalid and transcript.own_files():
             # Tools' results stay. A later run can go without their files, and so finds out.
-            transcript.withdraw_goal()
+            transcript.withdraw_goals(1)
         else:
             transcript.withdraw_input(from_record=failure.error_type == ErrorType.CHECK_FAILED)
     elif failure.error_type in _OVERSPENT and not any(
         isinstance(step, ModelStep) for step in state.scope.trace
     ):
-        if failure.tokens_over and _goal_is_too_long(state, failure.tokens_over):
-            transcript.withdraw_goal()
+        if failure.tokens_over:
+            _withdraw_long_goals(state, failure.tokens_over)
         transcript.withdraw_new_files()  # They may be what left no room for a first call.
 
 
-def _goal_is_too_long(state: RunState, tokens_over: int) -> bool:
-    """Say whether a short goal would have fitted, where this one wouldn't even without files."""
-    if (goal := state.transcript.goal) is None:
-        return False
-    whole = state.estimator.weigh(goal)
-    return whole - message_tokens(goal) < tokens_over <= whole - _SHORT_GOAL_TOKENS
+def _withdraw_long_goals(state: RunState, tokens_over: int) -> None:
+    """Take out the goal if a short one would have fitted, or else all that have had no reply.
+
+    Those pile up while a budget is spent. All stay if their files alone are to blame.
+    """
+    goals = state.transcript.unanswered_goals()
+    weights = list(map(state.estimator.weigh, goals))
+    if tokens_over <= sum(weights) - sum(map(message_tokens, goals)):
+        return
+    for count in 1, len(goals):
+        if tokens_over <= sum(weights[-count:]) - _SHORT_GOAL_TOKENS:
+            state.transcript.withdraw_goals(count)
+            return
 
 
 async def _shrink(state: RunState, target: int) -> bool:

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from ..files import File
 from ..guard.replies import with_usable_ids
 from ..messages import Message, files_in, without_files
 from ..tools.executor import WITHHELD
+from .compression import is_summary
 
 RUN_ENDED = "Error: the run ended"
 
@@ -78,11 +80,16 @@ class Transcript:
             _withdraw(self.new_messages)
         self.compressed |= self.conversation() != self.history + self.new_messages
 
-    def withdraw_goal(self) -> None:
-        """Take the goal out of the context, unless the model has replied to it."""
+    def unanswered_goals(self) -> list[Message]:
+        """Return the user's messages that have had no reply, oldest first."""
+        latest = reversed(self._unfolded or self.context)
+        return [*takewhile(lambda each: each.role == "user" and not is_summary(each), latest)][::-1]
+
+    def withdraw_goals(self, count: int) -> None:
+        """Take the last `count` goals out of the context, unless the model has replied to them."""
         self.context = self._unfolded or self.context  # Undo a compression that didn't help.
         if self.context[-1] is self.goal:
-            self.context, self.compressed = self.context[:-1], True
+            self.context, self.compressed = self.context[:-count], True
 
     def withdraw_new_files(self) -> None:
         """Put a mention in place of each file that has come since the model's last reply."""

@@ -295,6 +295,25 @@ async def test_a_goal_that_a_spent_budget_refused_is_there_after_a_top_up(left, 
     assert (await session.run("Go on.")).ok and session.context[0].content == "Book a table for 4."
 
 
+@pytest.mark.parametrize("refused", [["word " * 5000], [f"{n} " + "word " * 40 for n in range(30)]])
+async def test_goals_that_piled_up_on_a_spent_budget_fail_only_one_later_turn(refused, begin):
+    session = await begin(ScriptedModel(["fine"], repeat=True))
+    await session.run("I am Ada.")
+    for goal in refused:
+        assert not (await session.run(goal, budget=Budget(max_tokens=0))).ok
+    runs = [await session.run(goal, budget=Budget(max_tokens=1000)) for goal in ("Hi.", "Hello?")]
+    assert [run.ok for run in runs] == [False, True]
+    assert [each.content for each in session.context] == ["I am Ada.", "fine", "Hello?", "fine"]
+    assert len(session.messages) == len(refused) + 5
+
+
+async def test_a_long_goal_takes_no_earlier_one_with_it(begin):
+    session = await begin(ScriptedModel(["fine"], repeat=True))
+    await session.run("I am Ada.", budget=Budget(max_tokens=0))
+    await session.run("word " * 5000, budget=Budget(max_tokens=1000))
+    assert [each.content for each in session.context] == ["I am Ada."]
+
+
 async def test_a_goal_that_is_sent_again_after_an_outage_is_asked_once(begin, reload):
     outage = ModelError("server_error", retry=False)
     model = ScriptedModel([outage, outage, "Sent.", "Sent again."])

@@ -68,6 +68,10 @@ class Admission:
             route.throttle.accepted()
             if route.breaker:
                 self._note_circuit(route.breaker.record(True, probe), metadata)
+        except Exception:
+            attempt.release()
+            await attempt.stored()  # If the process ended first, the hold would be charged.
+            raise
         finally:
             attempt.release()
             if counted:

@@ -12,7 +12,7 @@ from time import monotonic, monotonic_ns
 
 from .._runtime.bridge import stalled_loops
 from ..events import ErrorType
-from .accounts import Account, Claim
+from .accounts import Account, Claim, Watch
 from .allowances import Allowance
 from .amounts import ZERO, Amount, Quote
 from .budget_events import watch_charge, watch_refusal
@@ -77,15 +77,14 @@ class Reservation:
             watch = None
             if allowance.budget and allowance.account() is account:  # Its period isn't over.
                 watch = watch_charge(self._scope.ledger, allowance)
-            if storing := account.settle(self._pop_claim(account), amount, watch):
-                self._storing.append(storing)
+            self._settle(account, amount, watch)
 
     def release(self, but: Account | None = None) -> None:
         """Free whatever room is still held, as it is for a call that was never sent."""
         if self._claims:
             with self._scope.ledger.lock:  # The span may be ending in another thread.
                 for account in [each for each in self._claims if each is not but]:
-                    account.settle(self._pop_claim(account), ZERO)
+                    self._settle(account, ZERO)
 
     async def stored(self) -> None:
         """Wait for the charge to reach its stores, but briefly: the accounts keep trying alone."""
@@ -93,10 +92,11 @@ class Reservation:
             patience_s = min(_STORE_PATIENCE_S, self._scope.time_left_s() / 2)
             await asyncio.wait(map(asyncio.wrap_future, self._storing), timeout=patience_s)
 
-    def _pop_claim(self, account: Account) -> Claim | None:
+    def _settle(self, account: Account, amount: Amount, watch: Watch | None = None) -> None:
         if claim := self._claims.pop(account, None):
             account.claims.pop(claim, None)
-        return claim
+        if storing := account.settle(claim, amount, watch):
+            self._storing.append(storing)
 
     def _alone_in(self, quote: Quote) -> list[Account]:
         """Return the accounts that no calls have shared yet, where this might take all the room."""
@@ -177,9 +177,8 @@ class Reservation:
         """Return the run's failure, after the budget's `low` warning if that is still due."""
         allowance = self._allowances[place]
         self.release()
-        watch = watch_refusal(self._scope.ledger, allowance, quote, breach)
-        if watch and (storing := self._accounts[place].settle(None, ZERO, watch)):
-            self._storing.append(storing)
+        if watch := watch_refusal(self._scope.ledger, allowance, quote, breach):
+            self._settle(self._accounts[place], ZERO, watch)
             await self.stored()
         return self._scope.reject(_named(breach, allowance), "before_step")
 

@@ -1,5 +1,6 @@
 import asyncio
 import pickle
+import time
 
 import pytest
 from sqlalchemy import Engine, event
@@ -130,3 +131,19 @@ async def test_an_unused_hold_is_freed_so_that_no_crash_brings_it_back(store_url
     finally:
         event.remove(Engine, "after_cursor_execute", note_setting)
     assert settings == [2 if is_sqlite else "on"]
+
+
+@pytest.mark.parametrize("billed", [None, Usage(70, 30)])
+async def test_a_failed_call_is_settled_in_the_store_when_its_run_returns(store_url, billed):
+    def slow_down(connection, cursor, statement, parameters, context, many):
+        if statement.startswith("DELETE FROM beam_agent_budget_holds"):
+            time.sleep(0.1)
+
+    refusing = Agent(ScriptedModel([ModelError("invalid_request", usage=billed)]))
+    event.listen(Engine, "after_cursor_execute", slow_down)
+    try:
+        await refusing.run("go", budget=Budget(max_tokens=1000, store=store_url, name="b"))
+        assert sql(store_url, "SELECT count(*) FROM beam_agent_budget_holds") == [(0,)]
+    finally:
+        await drain()
+        event.remove(Engine, "after_cursor_execute", slow_down)

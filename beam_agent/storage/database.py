@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Engine, StaticPool, create_engine, make_url
-from sqlalchemy.exc import SQLAlchemyError, StatementError
+from sqlalchemy.exc import DBAPIError, SQLAlchemyError, StatementError
 
 from .._runtime.drains import on_drain
 from .._runtime.exits import after_exit_hooks, wait_for
@@ -110,10 +110,18 @@ class Database:
             self.stalls.timed_out(message)
         raise StoreError(message, retryable=timed_out or outage)
 
-    def _run(self, work: Callable[[Connection], _T], mode: Mode) -> _T:
-        with self._connection(mode) as connection, connection.begin():
-            self.backend.begin(connection.connection.dbapi_connection, mode)
-            result = work(connection)
+    def _run(self, work: Callable[[Connection], _T], mode: Mode, again: bool = False) -> _T:
+        """A save that loses its connection before the commit has stored nothing, so it restarts."""
+        may_restart = mode == "save" and not again
+        try:
+            with self._connection(mode) as connection, connection.begin():
+                self.backend.begin(connection.connection.dbapi_connection, mode)
+                result, may_restart = work(connection), False
+        except DBAPIError as error:
+            lost = error.connection_invalidated and not self.backend.is_timeout(error.orig or error)
+            if may_restart and lost:
+                return self._run(work, mode, again=True)
+            raise
         if mode not in READING and mode != "renew":  # A renewal doesn't show that the queue moves.
             self.stalls.wrote()
         return result

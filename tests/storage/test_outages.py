@@ -7,7 +7,7 @@ import socket
 import struct
 import threading
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 from sqlalchemy import text
@@ -127,6 +127,23 @@ async def test_a_save_that_a_freeze_stops_gives_the_run_and_loses_no_lease(relay
     relay.thaw()
     async with asyncio.timeout(30):
         assert (await (await Session.open(chatty(), "s", store=url)).run("go")).ok
+
+
+@pytest.mark.parametrize("cuts", [1, 2])
+async def test_a_save_that_loses_its_connection_starts_again_once(relay, url, cuts):
+    def restart(data):
+        if b"INSERT INTO beam_agent_turns" in data and len(restarts) < cuts:
+            relay.cut()
+            restarts.append(threading.Timer(0.3, setattr, (relay, "up", True)))
+            restarts[-1].start()
+
+    restarts, session = [], await Session.open(chatty(), "s", store=url)
+    relay.on_request = restart
+    with pytest.raises(StoreError) if cuts == 2 else nullcontext():
+        await session.run("go")
+    restarts[-1].join()
+    saved = (await Session.open(chatty(), "s", store=url)).messages
+    assert [each.content for each in saved] == (["go", "ok"] if cuts == 1 else [])
 
 
 @pytest.mark.parametrize("interrupt", [False, True])

@@ -11,7 +11,7 @@ from ..files import File
 from ..guard.failures import Failure
 from ..guard.limits import call_key, digest
 from ..messages import Message, ToolCall
-from ..tools.executor import WITHHELD, CallError, Executor
+from ..tools.executor import MAY_HAVE_RUN, WITHHELD, CallError, Executor
 from ..tools.gate import Answer, PendingCall, Waiting
 from ..tools.results import render_result
 from ..tools.tool import ToolError
@@ -20,7 +20,6 @@ from .run import Delegation
 from .state import RunState
 from .transcript import RUN_ENDED
 
-_MAY_HAVE_RUN = "It may have taken effect."
 _GRACE_SECONDS = 0.25
 """How long a crashed call's running siblings get to finish, so that their work isn't lost."""
 
@@ -71,7 +70,7 @@ def close_calls(state: RunState, ending: str | None = None) -> None:
     for call in state.calls:
         if step := state.steps.pop(call.id, None):
             if step.error_type == "interrupted":
-                step.result = f"{RUN_ENDED} ({ending}) before this call returned. {_MAY_HAVE_RUN}"
+                step.result = f"{RUN_ENDED} ({ending}) before this call returned. {MAY_HAVE_RUN}"
             if scope.listener:
                 scope.listener.on_step(step)
             if state.limits.max_repeats is not None:

@@ -1,18 +1,18 @@
 """Telling a model what a sub-agent did before it failed. Otherwise it might ask for that again."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..guard.failures import Rejected
-from ..guard.steps import ToolStep
+from ..guard.steps import Step, ToolStep
 from .run import Run
 
 _NOTE = "\nIts calls to these tools may have taken effect: "
 _NEVER_RAN = ("unknown_tool", "invalid_arguments")
 
 
-def ran_in(run: Run) -> set[str]:
-    return {step.call.name for step in run.trace if isinstance(step, ToolStep) and _ran(step)}
+def ran_in(trace: Iterable[Step]) -> set[str]:
+    return {step.call.name for step in trace if isinstance(step, ToolStep) and _ran(step)}
 
 
 def _ran(step: ToolStep) -> bool:
@@ -30,7 +30,7 @@ def ran_or_approved(suspended: Run, answers: Mapping[str, Any]) -> set[str]:
     }
     if checkpoint := suspended.checkpoint:
         inner = (ran_or_approved(each.run, answers) for each in checkpoint.delegations)
-        used = used.union(checkpoint.succeeded, *inner)
+        used = used.union(checkpoint.succeeded, checkpoint.failed, *inner)
     return used
 
 

@@ -45,6 +45,7 @@ class Checkpoint:
 
     `model` is empty for a model object, which can't be saved. `budgets` has their titles.
     `account_id` finds the account under the run's own limits, in the process that has it.
+    `failed` names the tools that have run but never `succeeded`.
     """
 
     key: str = ""
@@ -65,6 +66,7 @@ class Checkpoint:
     repairs: int = 0
     delegations: tuple[Delegation, ...] = ()
     account_id: str = ""
+    failed: tuple[str, ...] = ()
 
 
 class _Local:

@@ -11,6 +11,7 @@ from ..messages import ToolCall
 from ..models.tokens import Estimator
 from ..telemetry import unique_id
 from ..tools.gate import Answer, PendingCall, Suspendable
+from .effects import ran_in
 from .kept_budgets import titles
 from .options import RunOptions, check_option
 from .run import Checkpoint, Delegation, Run, run_in
@@ -75,6 +76,11 @@ class RunState:
         steps = (step for step in self.scope.trace if isinstance(step, ToolStep))
         return {*self.prior.succeeded, *(step.call.name for step in steps if not step.error_type)}
 
+    def _failed(self) -> set[str]:
+        steps = (step for step in self.scope.trace if isinstance(step, ToolStep))
+        ended = (step for step in steps if step.call.id not in self.delegations)
+        return ran_in(ended).union(self.prior.failed) - self.succeeded()
+
     def to_run(self, failure: Failure | None = None) -> Run:
         run, transcript = run_in(self.scope, failure), self.transcript
         run.history, run.new_messages = transcript.history, transcript.new_messages.copy()
@@ -104,6 +110,7 @@ class RunState:
             cost=used.spent.cost,
             output_retries=self.output_retries,
             succeeded=tuple(sorted(self.succeeded())),
+            failed=tuple(sorted(self._failed())),
             repeats=used.repeats,
             model=(model if isinstance(model, str) else "") if has_own_model else None,
             instructions=self.own_instructions,

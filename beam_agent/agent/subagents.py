@@ -63,7 +63,7 @@ class SubAgent(Suspendable):
             run.raise_for_error()
         except RunError as error:
             earlier = ran_or_approved(resumption.saved, resumption.answers) if resumption else set()
-            told = with_effects(f"the agent failed ({run.error_type})", earlier | ran_in(run))
+            told = with_effects(f"the agent failed ({run.error_type})", earlier | ran_in(run.trace))
             # The cause goes in the trace: it is for the developer, and not for a model's eyes.
             raise ToolError(told) from error
         return run.output if self.is_typed else run.answer

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .._runtime.processes import ProcessCall
 
 WITHHELD = "the call was already made, but its result is withheld."
+MAY_HAVE_RUN = "It may have taken effect."
 
 
 class CallError(ToolError):
@@ -39,8 +40,9 @@ class CallError(ToolError):
         self.error_type = error_type
 
     @staticmethod
-    def refused(rejection: Rejected) -> "CallError":
-        return CallError(f"the call was refused. {rejection.reason}".strip())
+    def refused(rejection: Rejected, made: bool = False) -> "CallError":
+        what = "the call was made, but its result" if made else "the call"
+        return CallError(f"{what} was refused. {rejection.reason}".strip())
 
 
 class Executor:
@@ -274,7 +276,8 @@ async def _within(span: Span, seconds: float, work: Callable[[], Awaitable[Any]]
         return _unless_error(await span.guard(caught, seconds))
     except Expired:
         span.before_end = lambda: {"time_limit": round(seconds * NANO)}
-        raise CallError(f"the tool timed out after {seconds:g} s.", "timeout") from None
+        told = f"the tool timed out after {seconds:g} s. {MAY_HAVE_RUN}"
+        raise CallError(told, "timeout") from None
 
 
 async def _invoke(
@@ -306,7 +309,9 @@ def _unless_error(result: object) -> Any:
 
 
 def _review(hook: Hook, result: object, proceeded: bool) -> Any:
-    return _unless_error(CallError.refused(result) if isinstance(result, Rejected) else result)
+    if isinstance(result, Rejected):
+        raise CallError.refused(result, made=proceeded)
+    return _unless_error(result)
 
 
 def _error_type(error: ToolError) -> str:

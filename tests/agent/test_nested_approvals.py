@@ -237,6 +237,21 @@ async def test_and_of_a_call_that_a_hook_refused_only_if_it_ran(proceeds):
 
     clerk = playing("clerk", call("note", text="x"), tool_hooks=[refuse], verifier=lambda _: False)
     assert (EFFECTS in (await above("boss", clerk).run("go", deps=[])).answer) == proceeds
+    told = (await clerk.run("go", deps=[])).messages[2].content
+    assert ("the call was made" in told) == proceeds
+
+
+@pytest.mark.parametrize("waits", [1, 2])
+async def test_and_of_a_call_that_failed_before_the_childs_wait(waits):
+    async def pay() -> str:
+        raise ToolError("the bank gave no answer")
+
+    turns = call("pay"), *map(refunds, range(waits))
+    boss = above("boss", playing("clerk", *turns, tools=[pay, refund], verifier=lambda _: False))
+    run = await boss.run("go", deps=[])
+    for _ in range(waits):
+        run = await boss.resume(Run.from_json(run.to_json()), {run.pending[0].id: False}, deps=[])
+    assert run.answer.endswith(f"{EFFECTS}pay.)")
 
 
 async def test_and_of_what_the_child_did_after_its_wait():

@@ -259,7 +259,8 @@ async def test_a_tools_own_timeout_goes_back_to_the_model(is_async, seen):
     slow = tool(awaiting if is_async else lambda: release.wait(60), name="slow", timeout_s=0.02)
     run, results = await use([slow], call("slow"))
     release.set()
-    assert (run.ok, results) == (True, ["Error: the tool timed out after 0.02 s."])
+    assert run.ok
+    assert results == ["Error: the tool timed out after 0.02 s. It may have taken effect."]
     assert seen.named("tool.stop")[0].metadata["error_type"] == "timeout"
 
 

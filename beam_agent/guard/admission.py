@@ -69,15 +69,14 @@ class Admission:
             if route.breaker:
                 self._note_circuit(route.breaker.record(True, probe), metadata)
         except Exception:
-            attempt.release()
-            await attempt.stored()  # If the process ended first, the hold would be charged.
+            await attempt.close()
             raise
         finally:
             attempt.release()
             if counted:
                 _settle(counted, _tokens_used(attempt))
         if self._scope.ledger.allowances:
-            await attempt.stored()
+            await attempt.close()
         return message
 
     def has_attempts_left(self) -> bool:

@@ -139,9 +139,10 @@ class Attempt:
         if self._holds:
             self._holds.release()
 
-    async def stored(self) -> None:
-        """Give the charge a moment to reach the budgets' stores."""
+    async def close(self) -> None:
+        """`release`, and give the stores a moment. A hold that outlives its process is charged."""
         if self._holds:
+            self._holds.release()
             await self._holds.stored()
 
     def cut_by(self) -> Breach | None:

@@ -112,9 +112,12 @@ async def _ask(scope: Scope, sender: _Sender, request: Request) -> Reply:
         try:
             await attempt.reserve(wanted)
             await attempt.send()
+        except Exception:
+            await attempt.close()
+            raise
         finally:
             attempt.release()
-        await attempt.stored()
+        await attempt.close()
         if attempt.step.error_type and (breach := attempt.cut_by()):
             raise scope.reject(breach, "after_step")
         if not (wanted := attempt.larger_share()):

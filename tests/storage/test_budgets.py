@@ -5,9 +5,10 @@ import time
 import pytest
 from sqlalchemy import Engine, event
 
-from beam_agent import Agent, Budget, ModelError, Usage, drain
-from beam_agent.models import Prices
+from beam_agent import Agent, Budget, Message, ModelError, Request, Usage, drain
+from beam_agent.models import OpenAIChat, Prices
 from beam_agent.testing import ScriptedModel, call
+from tests.support.server import fails
 from tests.support.stores import race, sql
 
 
@@ -133,13 +134,18 @@ async def test_an_unused_hold_is_freed_so_that_no_crash_brings_it_back(store_url
     assert settings == [2 if is_sqlite else "on"]
 
 
-@pytest.mark.parametrize("billed", [None, Usage(70, 30)])
-async def test_a_failed_call_is_settled_in_the_store_when_its_run_returns(store_url, billed):
+@pytest.mark.parametrize("how", ["free", "billed", "direct"])
+async def test_a_failed_call_is_settled_in_the_store_when_its_run_returns(store_url, how, server):
+    async def judge(run):
+        await OpenAIChat("m", base_url=server.url).chat(Request([Message("user", "Right?")]))
+
     def slow_down(connection, cursor, statement, parameters, context, many):
         if statement.startswith("DELETE FROM beam_agent_budget_holds"):
             time.sleep(0.1)
 
-    refusing = Agent(ScriptedModel([ModelError("invalid_request", usage=billed)]))
+    server.default = fails(400)
+    refusal = ModelError("invalid_request", usage=Usage(70, 30) if how == "billed" else None)
+    refusing = Agent(ScriptedModel(["Yes." if how == "direct" else refusal]), verifier=judge)
     event.listen(Engine, "after_cursor_execute", slow_down)
     try:
         await refusing.run("go", budget=Budget(max_tokens=1000, store=store_url, name="b"))

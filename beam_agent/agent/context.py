@@ -48,21 +48,21 @@ def withdraw_refused(state: RunState, failure: Failure) -> None:
     elif failure.error_type in _OVERSPENT and not any(
         isinstance(step, ModelStep) for step in state.scope.trace
     ):
-        if failure.tokens_over:
-            _withdraw_long_goals(state, failure.tokens_over)
+        if (breach := failure.breach) and breach.tokens_over:
+            _withdraw_long_goals(state, breach.tokens_over, breach.never_fits)
         transcript.withdraw_new_files()  # They may be what left no room for a first call.
 
 
-def _withdraw_long_goals(state: RunState, tokens_over: int) -> None:
-    """Take out the goal if a short one would have fitted, or else all that have had no reply.
+def _withdraw_long_goals(state: RunState, tokens_over: int, never_fits: bool) -> None:
+    """Take out the goal if a short one would have fitted, unless files alone are to blame.
 
-    Those pile up while a budget is spent. All stay if their files alone are to blame.
+    Goals pile up while a budget is spent. They all go only if its renewal would be no help.
     """
     goals = state.transcript.unanswered_goals()
     weights = list(map(state.estimator.weigh, goals))
     if tokens_over <= sum(weights) - sum(map(message_tokens, goals)):
         return
-    for count in 1, len(goals):
+    for count in (1, len(goals)) if never_fits else (1,):
         if tokens_over <= sum(weights[-count:]) - _SHORT_GOAL_TOKENS:
             state.transcript.withdraw_goals(count)
             return

@@ -128,11 +128,11 @@ def allot(
     room = quote.room_under(limit, taken)
     if room >= (longest := max(LONGEST_REPLY, quote.least)):
         return Grant(quote.with_output(min(quote.expected, longest)), quote.most, None)
-    at_least = spent.plus(quote.with_output(quote.least))
-    for name, needed, most, prompt in zip(_GUARDRAILS, at_least, limit, quote.prompt, strict=True):
-        if needed > most:
+    at_least = zip(spent, quote.with_output(quote.least), quote.prompt, strict=True)
+    for name, most, (used, alone, prompt) in zip(_GUARDRAILS, limit, at_least, strict=True):
+        if (needed := used + alone) > most:
             over = (needed - most) * quote.prompt.tokens // prompt if prompt else None
-            return Breach(name, needed, most, tokens_over=over)
+            return Breach(name, needed, most, tokens_over=over, never_fits=alone > most)
     if room < quote.expected and held != ZERO:
         return None  # They will mostly use less than they hold, so this reply needn't be cut.
     cap = max(quote.least, min(room, quote.expected if shared else quote.most))

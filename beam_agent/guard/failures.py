@@ -7,6 +7,7 @@ from .._runtime.tasks import cancels_this_task
 from .._text import describe, format_traceback
 from ..events import ErrorType
 from ..models.protocol import ModelError
+from .limits import Breach
 from .steps import RejectionStep
 
 Setting = Literal["model", "instructions", "tools"]
@@ -35,8 +36,7 @@ class Failure(Exception):
     model_error: ModelError | None = None
     setting: Setting | None = None
     rejection: RejectionStep | None = None
-    tokens_over: int | None = None
-    """As in the `Breach` that caused it."""
+    breach: Breach | None = None
 
     def __init__(
         self, error_type: str, reason: str, traceback: str | None = None, *, retryable: bool = False

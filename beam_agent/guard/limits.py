@@ -60,6 +60,7 @@ class Breach(NamedTuple):
     """A limit that has been reached, in the unit that `events.GUARDRAILS` gives it.
 
     `tokens_over` is how much shorter a refused call's prompt would have to be, if that could help.
+    A call that `never_fits` would be refused even if nothing had been spent.
     """
 
     guardrail: str
@@ -68,6 +69,7 @@ class Breach(NamedTuple):
     budget: str | None = None
     budget_key: str | None = None
     tokens_over: int | None = None
+    never_fits: bool = False
 
     def __str__(self) -> str:
         unit = GUARDRAILS[self.guardrail].unit

@@ -273,7 +273,7 @@ class Scope:
 
         Calls that are under way together may each meet the limit, which is reported only once.
         """
-        guardrail, observed, limit, budget, budget_key, tokens_over = breach
+        guardrail, observed, limit, budget, budget_key, *_ = breach
         unit, error_type = events.GUARDRAILS[guardrail]
         cause: Fields = {"check": check, "budget": budget, "budget_key": budget_key}
         cause |= {"guardrail": guardrail, "phase": phase}
@@ -284,7 +284,7 @@ class Scope:
             self.point(events.GUARDRAIL_REJECTED, amounts, unit=unit, **cause)
             self.record(RejectionStep(self.iterations, **amounts, **cause))
         failure = Failure(error_type, str(breach), retryable=guardrail == "max_execution_time")
-        failure.tokens_over = tokens_over
+        failure.breach = breach
         return failure
 
     def refuse_above(self, failure: Failure) -> None:

@@ -307,6 +307,14 @@ async def test_goals_that_piled_up_on_a_spent_budget_fail_only_one_later_turn(re
     assert len(session.messages) == len(refused) + 5
 
 
+async def test_a_document_that_a_renewed_budget_would_have_room_for_stays(begin):
+    session, budget = await begin(ScriptedModel(["fine"])), Budget(max_tokens=10_000)
+    await Agent(ScriptedModel(["ok"], usage=Usage(9000, 700))).run("go", budget=budget)
+    await session.append([{"role": "user", "content": "clause " * 2000}])
+    assert not (await session.run("Summarise it.", budget=budget)).ok
+    assert session.context[0].content.startswith("clause")
+
+
 async def test_a_long_goal_takes_no_earlier_one_with_it(begin):
     session = await begin(ScriptedModel(["fine"], repeat=True))
     await session.run("I am Ada.", budget=Budget(max_tokens=0))

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 WITHHELD = "the call was already made, but its result is withheld."
 MAY_HAVE_RUN = "It may have taken effect."
+_RESULT_REFUSED = "the result was refused, but the call may have taken effect."
 
 
 class CallError(ToolError):
@@ -40,9 +41,9 @@ class CallError(ToolError):
         self.error_type = error_type
 
     @staticmethod
-    def refused(rejection: Rejected, made: bool = False) -> "CallError":
-        what = "the call was made, but its result" if made else "the call"
-        return CallError(f"{what} was refused. {rejection.reason}".strip())
+    def refused(rejection: Rejected, tried: bool = False) -> "CallError":
+        what = _RESULT_REFUSED if tried else "the call was refused."
+        return CallError(f"{what} {rejection.reason}".strip())
 
 
 class Executor:
@@ -121,17 +122,23 @@ class Executor:
 
     async def _through_hooks(self, asked: ToolCall, answer: Answer | None) -> Any:
         waiting: Waiting | None = None
-        reached_the_gate = over = False
+        over = False
+        reached_the_gate: set[str] = set()
+
+        def review(hook: Hook, result: object, proceeded: bool) -> Any:
+            if isinstance(result, Rejected):
+                raise CallError.refused(result, tried=asked.name in reached_the_gate)
+            return _unless_error(result)
 
         async def proceed(call: ToolCall) -> Any:
-            nonlocal answer, waiting, reached_the_gate
+            nonlocal answer, waiting
             if over:
                 raise RuntimeError("a tool hook can't proceed after it has returned")
             if waiting:
                 raise waiting
             # A hook may call other tools too, and the answer is for none of those.
             its = answer if answer and answer.pending.name == call.name else None
-            reached_the_gate = True
+            reached_the_gate.add(call.name)
             if its and not its.approves:  # The tool has run elsewhere.
                 return _unless_error(its.value)
             self._scope.check_time("before_tool")
@@ -146,7 +153,7 @@ class Executor:
 
         wanted = any(hook.wants_context for hook in self._hooks)  # Its key takes time to make.
         context = self._context(self._tools[asked.name], asked) if wanted else None
-        hooked = chain(self._hooks, proceed, context, _review, self._scope.callbacks)
+        hooked = chain(self._hooks, proceed, context, review, self._scope.callbacks)
         try:
             return self._render(await hooked(asked))
         except ToolError as error:
@@ -306,12 +313,6 @@ def _unless_error(result: object) -> Any:
     if isinstance(result, ToolError):
         raise result
     return result
-
-
-def _review(hook: Hook, result: object, proceeded: bool) -> Any:
-    if isinstance(result, Rejected):
-        raise CallError.refused(result, made=proceeded)
-    return _unless_error(result)
 
 
 def _error_type(error: ToolError) -> str:

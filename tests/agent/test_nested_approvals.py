@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -237,8 +238,20 @@ async def test_and_of_a_call_that_a_hook_refused_only_if_it_ran(proceeds):
 
     clerk = playing("clerk", call("note", text="x"), tool_hooks=[refuse], verifier=lambda _: False)
     assert (EFFECTS in (await above("boss", clerk).run("go", deps=[])).answer) == proceeds
-    told = (await clerk.run("go", deps=[])).messages[2].content
-    assert ("the call was made" in told) == proceeds
+
+
+@pytest.mark.parametrize("tried", ["note", "pay"])
+async def test_a_hooks_refusal_says_whether_the_tool_that_was_asked_for_was_tried(tried):
+    async def pay(text: str) -> str:
+        raise ToolError("the bank gave no answer")
+
+    async def refuse(asked, proceed):
+        with suppress(ToolError):
+            await proceed(replace(asked, name=tried))
+        return Rejected("No.")
+
+    clerk = playing("clerk", call("pay", text="x"), tools=[pay, note], tool_hooks=[refuse])
+    assert ("may have taken effect" in (await clerk.run("go", deps=[])).answer) == (tried == "pay")
 
 
 @pytest.mark.parametrize("waits", [1, 2])

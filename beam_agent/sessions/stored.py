@@ -174,8 +174,8 @@ class StoredJournal(Journal):
             taken(found := catch_up(connection, self.conversation, head))
             return found
 
-        try:
-            write = partial(self._store.write, durable=False, undo=lease.release)
+        try:  # If a server's crash undid the lease, the turn couldn't be saved.
+            write = partial(self._store.write, durable=self._store.is_server, undo=lease.release)
             self.conversation = await self._when_free(take, write)
         except StoreError:
             self._unreleased.append(lease)

@@ -41,6 +41,11 @@ class Store:
         return urls.has_password(make_url(self._url))
 
     @property
+    def is_server(self) -> bool:
+        """Say whether it can crash, and lose what wasn't `durable`, while this process goes on."""
+        return not self._url.startswith("sqlite")
+
+    @property
     def database_id(self) -> str:
         """Return the same id for stores that differ only in how they connect."""
         return sha256(repr(urls.place(make_url(self._url))).encode()).hexdigest()

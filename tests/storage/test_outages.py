@@ -129,6 +129,14 @@ async def test_a_save_that_a_freeze_stops_gives_the_run_and_loses_no_lease(relay
         assert (await (await Session.open(chatty(), "s", store=url)).run("go")).ok
 
 
+async def test_a_turns_lease_is_taken_so_that_no_crash_of_the_server_undoes_it(relay, url):
+    session, sent = await Session.open(chatty(), "s", store=url), []
+    relay.on_request = sent.append
+    await session.run("go")
+    taking, saved, _ = b"".join(sent).partition(b"INSERT INTO beam_agent_turns")
+    assert saved and b"synchronous_commit" not in taking.partition(b"COMMIT\0")[0]
+
+
 @pytest.mark.parametrize("cuts", [1, 2])
 async def test_a_save_that_loses_its_connection_starts_again_once(relay, url, cuts):
     def restart(data):

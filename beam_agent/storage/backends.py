@@ -25,15 +25,12 @@ write     Commits durably.
 save      As `write`, and waits out a restart of the server.
 unsynced  Commits without waiting for the disk, so a power cut may undo it.
 renew     As `unsynced`, but it queues behind no other kind of work.
-erase     As `write`, and then clears SQLite's files of the deleted rows.
-retract   As `erase`, but quick: it only tries to empty the log.
+erase     As `write`, and then empties SQLite's log, which has the deleted rows too.
+retract   As `erase`, but if a long read is using the log, it leaves that to a later `save`.
 """
 READING = ("read", "open")
 _UNSYNCED = ("unsynced", "renew")
 
-_LARGEST_REBUILT_BYTES = 64 << 20  # Other writers wait for a rebuild, about a second at this size.
-_OTHERS_TABLES = """SELECT 1 FROM sqlite_master
-    WHERE type = 'table' AND name NOT GLOB 'beam_agent_*' AND name NOT GLOB 'sqlite_*'"""
 _SQLITE_OUTAGES = tuple(
     f"SQLITE_{name}" for name in ("BUSY", "LOCKED", "FULL", "IOERR", "NOMEM", "PROTOCOL")
 )
@@ -48,6 +45,8 @@ _TURNED_AWAY = re.compile(
 
 class SQLite:
     connections = 4
+    log_is_unclean = False
+    """Set while a reader keeps deleted rows in the log."""
 
     def __init__(self, url: URL, read_only: bool, stalls: Stalls) -> None:
         self._url = url
@@ -125,13 +124,7 @@ class SQLite:
                 time.sleep(0.01)
 
     def scrub(self, driver: Any) -> None:
-        """Remove from the files what is left of deleted rows."""
-        # `secure_delete` has zeroed them, but misses the odd copy left by a row's move to another
-        # page. Only a rebuild removes those, and it may renumber the rows of others' tables.
-        small = self._path.stat().st_size <= _LARGEST_REBUILT_BYTES
-        if small and not driver.execute(_OTHERS_TABLES).fetchall():
-            with self.writing:
-                driver.execute("VACUUM")
+        """Empty the log. `secure_delete` has zeroed the deleted rows themselves."""
         deadline = time.monotonic() + self._timeout
         while not self.empty_log(driver):
             if time.monotonic() > deadline:
@@ -140,11 +133,13 @@ class SQLite:
             time.sleep(0.05)
 
     def empty_log(self, driver: Any) -> bool:
-        """Try only briefly, since it keeps writers out while it waits for readers."""
-        driver.execute("PRAGMA busy_timeout=100").close()
+        """Wait for readers only briefly, and only at the first try, since it keeps writers out."""
+        driver.execute(f"PRAGMA busy_timeout={0 if self.log_is_unclean else 100}").close()
         try:
             with self.writing:
-                return not driver.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]
+                busy = driver.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]
+                self.log_is_unclean = bool(busy)
+                return not busy
         finally:
             driver.execute(f"PRAGMA busy_timeout={round(self._timeout * 1000)}").close()
 
@@ -161,6 +156,7 @@ class SQLite:
 
 class PostgreSQL:
     connections = 8
+    log_is_unclean = False
     _SCHEMA_LOCK = int.from_bytes(b"beamagnt")
 
     def __init__(self, url: URL, read_only: bool, stalls: Stalls) -> None:

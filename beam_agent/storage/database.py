@@ -29,6 +29,8 @@ _T = TypeVar("_T")
 _DISK_FAULTS = (errno.ENOSPC, errno.EIO)
 _RENEWERS = 3
 """One each for sessions, effects and budgets, so that a lock on one table holds up no other."""
+_SAVE_TRIES = 3
+"""Few, since it may be the save itself that brings the connection down."""
 
 
 class Database:
@@ -76,7 +78,7 @@ class Database:
                 result = self._attempt(asked, lambda: self._run(work, mode))
             if mode == "erase" and result:
                 self._attempt(asked, lambda: self._on_driver(self.backend.scrub))
-            elif mode == "retract" and result:
+            elif (mode == "retract" and result) or (mode == "save" and self.backend.log_is_unclean):
                 with suppress(StoreError):  # The caller would repeat what has been committed.
                     self._attempt(asked, lambda: self._on_driver(self.backend.empty_log))
             return result
@@ -110,17 +112,15 @@ class Database:
             self.stalls.timed_out(message)
         raise StoreError(message, retryable=timed_out or outage)
 
-    def _run(self, work: Callable[[Connection], _T], mode: Mode, again: bool = False) -> _T:
-        """A save that loses its connection before the commit has stored nothing, so it restarts."""
-        may_restart = mode == "save" and not again
+    def _run(self, work: Callable[[Connection], _T], mode: Mode, tries: int = 1) -> _T:
         try:
             with self._connection(mode) as connection, connection.begin():
                 self.backend.begin(connection.connection.dbapi_connection, mode)
-                result, may_restart = work(connection), False
+                result = work(connection)
         except DBAPIError as error:
             lost = error.connection_invalidated and not self.backend.is_timeout(error.orig or error)
-            if may_restart and lost:
-                return self._run(work, mode, again=True)
+            if lost and mode == "save" and tries < _SAVE_TRIES:
+                return self._run(work, mode, tries + 1)
             raise
         if mode not in READING and mode != "renew":  # A renewal doesn't show that the queue moves.
             self.stalls.wrote()

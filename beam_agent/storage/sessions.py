@@ -1,4 +1,7 @@
-"""Sessions' rows: a head that one holder at a time may move, and its turns, in order."""
+"""Sessions' rows: a head that one holder at a time may move, and its turns, in order.
+
+On SQLite, a column with text has to come after the padding that migration 0015 explains.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -44,10 +47,12 @@ turns = Table(
     Column("number", Integer, primary_key=True),
     Column("messages", LargeBinary, nullable=False),
     Column("context", LargeBinary),  # What the model sees after this turn, if it compressed.
+    Column("saved_by", Text),  # The holder of the lease.
 )
 
 _RELEASED = 0
 """The `held_until_ms` of a session that nobody holds."""
+_LOST = "the session was deleted, or taken over while this process was stalled"
 
 _this = heads.c.id == bindparam("key")
 _held = (_this, heads.c.holder == bindparam("token"))
@@ -65,6 +70,9 @@ _RESUME = heads.update().where(*_held).values(resuming=True)
 _RELEASE = heads.update().where(*_held).values(holder=None, held_until_ms=_RELEASED)
 _ADVANCE = _RELEASE.values(resuming=False, updated_ms=now_ms())
 _APPEND = turns.insert()
+_SAVED_BY = select(turns.c.saved_by).where(
+    turns.c.session_id == bindparam("key"), turns.c.number == bindparam("turn")
+)
 _SINCE = (
     select(turns.c.messages, turns.c.context)
     .where(turns.c.session_id == bindparam("key"), turns.c.number > bindparam("seen"))
@@ -113,20 +121,25 @@ class Lease:
         )
 
     def mark_resuming(self, connection: Connection) -> None:
-        _check_held(connection.execute(_RESUME, self._mine).rowcount)
+        if not connection.execute(_RESUME, self._mine).rowcount:
+            raise StoreError(_LOST)
 
     def commit(
         self, head: dict[str, Any], added: list[dict[str, Any]], connection: Connection
     ) -> None:
         """Save the head and the `added` turns, and release the lease.
 
-        With none added, this is a rewind: the turns beyond the new head are deleted.
+        Doing so again changes nothing. With none added, this is a rewind: the turns beyond the new
+        head are deleted.
         """
         if not added:
             head = {**head, "epoch": uuid4().hex}
-        _check_held(connection.execute(_ADVANCE, {**self._mine, **head}).rowcount)
-        if added:
-            connection.execute(_APPEND, [{"session_id": self._id, **turn} for turn in added])
+        if not connection.execute(_ADVANCE, {**self._mine, **head}).rowcount:
+            if connection.scalar(_SAVED_BY, {**self._mine, "turn": head["turns"]}) != self.holder:
+                raise StoreError(_LOST)
+        elif added:
+            ours = {"session_id": self._id, "saved_by": self.holder}
+            connection.execute(_APPEND, [{**ours, **turn} for turn in added])
         else:
             beyond = turns.c.session_id == self._id, turns.c.number > head["turns"]
             connection.execute(turns.delete().where(*beyond))
@@ -145,11 +158,6 @@ def _create(dialect: str) -> Any:
     mine = {"id": bindparam("key"), "holder": bindparam("token"), "held_until_ms": _until}
     new = upsert(dialect, heads).values(**mine, turns=0, length=0, updated_ms=0, resuming=False)
     return new.on_conflict_do_nothing().returning(heads)
-
-
-def _check_held(rows: int) -> None:
-    if not rows:
-        raise StoreError("the session was deleted, or taken over while this process was stalled")
 
 
 def listing(connection: Connection, prefix: str, after: str, limit: int | None) -> Sequence[Any]:

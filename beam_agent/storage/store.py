@@ -98,7 +98,7 @@ class Store:
         return await result_of(self._database.submit(work, "erase"))
 
     async def retract(self, work: Callable[[Connection], _T]) -> _T:
-        """As `erase`, for everyday deletions. It rebuilds no file, and waits for no long read."""
+        """As `erase`, for everyday deletions. It waits for no long read."""
         return await result_of(self._database.submit(work, "retract"))
 
     def write_soon(self, work: Callable[[Connection], _T], *, durable: bool = True) -> "Future[_T]":
@@ -110,7 +110,10 @@ class Store:
         return self._database.submit(work, "renew")
 
     def save_soon(self, work: Callable[[Connection], _T]) -> "Future[_T]":
-        """`write_soon`, for data that would be lost for good. It waits out a server's restart."""
+        """`write_soon`, for data that would be lost for good. It waits out a server's restart.
+
+        If the connection is lost, `work` runs again, even though it may have committed.
+        """
         return self._database.submit(work, "save")
 
     def check_queued(self, since: float) -> None:

@@ -3,9 +3,8 @@
 import asyncio
 import signal
 import socket
-import sqlite3
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -302,55 +301,6 @@ async def test_delete_waits_for_another_processs_turn(store_url):
         assert other.communicate("\n")[0] == "True\n"
     await deleting
     assert await Session.list(store_url) == []
-
-
-async def test_delete_leaves_no_text_in_sqlites_files(sqlite_url, tmp_path):
-    doomed, kept = [await Session.open(agent_doing(), id, store=sqlite_url) for id in "ab"]
-    for size in 1, 20, 2000:
-        await doomed.run(MARKER * size)
-        await kept.run("stays")
-    with closing(sqlite3.connect(tmp_path / "store.db")) as careless:
-        careless.executescript("""
-            PRAGMA secure_delete = OFF;
-            CREATE TABLE freed AS SELECT messages FROM beam_agent_turns;
-            DROP TABLE freed;
-        """)
-    await doomed.delete()
-    files = b"".join(file.read_bytes() for file in tmp_path.iterdir())
-    assert MARKER.encode() not in files and b"stays" in files
-
-
-@pytest.mark.parametrize("size", [1, 20, 2000])
-async def test_rewind_leaves_no_text_in_sqlites_files(sqlite_url, tmp_path, size):
-    session = await Session.open(Agent(FunctionModel(lambda _: "ok")), "s", store=sqlite_url)
-    for goal in "stays", MARKER * size:
-        await session.run(goal)
-    await session.rewind()
-    files = b"".join(file.read_bytes() for file in tmp_path.iterdir())
-    assert MARKER.encode() not in files and b"stays" in files
-
-
-async def test_a_long_read_neither_holds_up_a_rewind_nor_fails_it(sqlite_url, tmp_path):
-    session = await Session.open(agent_doing(), "s", store=sqlite_url)
-    await session.run("go")
-    with closing(sqlite3.connect(tmp_path / "store.db", isolation_level=None)) as reader:
-        reader.execute("BEGIN")
-        reader.execute("SELECT * FROM beam_agent_turns").fetchall()
-        assert await asyncio.wait_for(session.rewind(), 4)
-    assert session.messages == []
-
-
-async def test_delete_says_when_a_reader_keeps_the_text(sqlite_url, tmp_path):
-    with closing_store(impatient(sqlite_url)) as url:
-        session = await Session.open(agent_doing(), "s", store=url)
-        await session.run(MARKER)
-        with closing(sqlite3.connect(tmp_path / "store.db", isolation_level=None)) as reader:
-            reader.execute("BEGIN")
-            reader.execute("SELECT * FROM beam_agent_turns").fetchall()
-            with pytest.raises(StoreError, match="delete again"):
-                await session.delete()
-        await session.delete()
-        assert all(MARKER.encode() not in file.read_bytes() for file in tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("how", ["wait_for", "group"])

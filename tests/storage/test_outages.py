@@ -137,8 +137,8 @@ async def test_a_turns_lease_is_taken_so_that_no_crash_of_the_server_undoes_it(r
     assert saved and b"synchronous_commit" not in taking.partition(b"COMMIT\0")[0]
 
 
-@pytest.mark.parametrize("cuts", [1, 2])
-async def test_a_save_that_loses_its_connection_starts_again_once(relay, url, cuts):
+@pytest.mark.parametrize("cuts", [1, 2, 3])
+async def test_a_save_that_loses_its_connection_starts_again_twice(relay, url, cuts):
     def restart(data):
         if b"INSERT INTO beam_agent_turns" in data and len(restarts) < cuts:
             relay.cut()
@@ -147,11 +147,45 @@ async def test_a_save_that_loses_its_connection_starts_again_once(relay, url, cu
 
     restarts, session = [], await Session.open(chatty(), "s", store=url)
     relay.on_request = restart
-    with pytest.raises(StoreError) if cuts == 2 else nullcontext():
+    with pytest.raises(StoreError) if cuts == 3 else nullcontext():
         await session.run("go")
     restarts[-1].join()
     saved = (await Session.open(chatty(), "s", store=url)).messages
-    assert [each.content for each in saved] == (["go", "ok"] if cuts == 1 else [])
+    assert [each.content for each in saved] == (["go", "ok"] if cuts < 3 else [])
+
+
+@pytest.mark.parametrize("committed", [False, True])
+@pytest.mark.parametrize("overtaken", [False, True])
+async def test_a_save_that_is_cut_off_during_its_commit_learns_what_became_of_it(
+    relay, url, monkeypatch, committed, overtaken
+):
+    def restart():
+        if committed:
+            relay.swallow(replies_only=True)
+        else:
+            relay.cut()
+        loop.call_soon_threadsafe(cut_off.set)
+
+    monkeypatch.setattr("beam_agent.sessions.stored.LEASE_SECONDS", 0.5)
+    loop, cut_off = asyncio.get_running_loop(), asyncio.Event()
+    session = await Session.open(chatty(), "s", store=f"{relay.url}&timeout=30")
+    after_commit_of(relay, b"INSERT INTO beam_agent_turns", restart)
+    turn = asyncio.create_task(session.run("go"))
+    await cut_off.wait()
+    with closing_store(relay.direct_url) as direct:
+        while committed and not await Session.list(direct):
+            await asyncio.sleep(0.01)
+        relay.cut()
+        if overtaken:  # By a turn that looks just the same.
+            await (await Session.open(chatty(), "s", store=direct)).run("go")
+        relay.up = True
+        lost = overtaken and not committed
+        with pytest.raises(StoreError, match="taken over") if lost else nullcontext():
+            await turn
+        (info,) = await Session.list(direct)
+    Store(f"{relay.url}&timeout=30").close()
+    turns = overtaken + (not lost)
+    assert (info.turns, info.metrics.total_tokens) == (turns, 100 * turns)
 
 
 @pytest.mark.parametrize("interrupt", [False, True])

@@ -101,7 +101,10 @@ def test_the_migrations_build_the_declared_tables(store):
         importlib.import_module(f"beam_agent.storage.{module.name}")
 
     def differences(connection):
-        options = {"version_table": migrations.VERSION_TABLE}
+        options = {
+            "version_table": migrations.VERSION_TABLE,
+            "include_name": lambda name, *_: name != "padding",  # It is only SQLite's layout.
+        }
         context = MigrationContext.configure(connection, opts=options)
         return compare_metadata(context, schema.metadata)
 

@@ -117,7 +117,7 @@ class Relay:
     """A loopback proxy in front of PostgreSQL, which can go away or freeze, and come back."""
 
     def __init__(self, url):
-        self._target = make_url(url)
+        self.direct_url, self._target = url, make_url(url)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = []
         self._deaf = set()
@@ -141,9 +141,9 @@ class Relay:
     def thaw(self):
         self._flowing.set()
 
-    def swallow(self):
+    def swallow(self, replies_only=False):
         """Lose all that the open connections send from now on. New ones work."""
-        self._deaf.update(self._sockets)
+        self._deaf.update(self._sockets[1::2] if replies_only else self._sockets)
 
     def close(self):
         self.thaw()

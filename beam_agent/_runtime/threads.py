@@ -46,17 +46,25 @@ def _slots(depth: int, name: str | None) -> Slots:
 
 
 class ThreadCall:
-    """One call of the function `name`. Await `queue` and then `run`, and always `leave`.
+    """One call of the function `name`. Await `make`, or else `queue` and `run`, and then `leave`.
 
     Functions have limits of their own, so one that is slow or stuck leaves threads for the rest.
+    A call that is cancelled just as it is sent to its thread is dropped, unless it is `owed`.
     """
 
-    def __init__(self, name: str) -> None:
-        self._name, self._depth = name, _depth.get()
+    def __init__(self, name: str, *, owed: bool = False) -> None:
+        self._name, self._depth, self._owed = name, _depth.get(), owed
         self._slots = _slots(self._depth, name), _slots(self._depth, None)
-        self._sent = self._finished = self._returned = False
+        self.sent = self._finished = self._returned = False
         self._result: Any = None
         self._error: BaseException | None = None
+
+    async def make(self, work: Callable[[], _T]) -> _T:
+        try:
+            await self.queue()
+            return await self.run(work)
+        finally:
+            self.leave()
 
     async def queue(self) -> None:
         """Wait until this function's limit, and then the limit for all, allow another thread."""
@@ -82,7 +90,7 @@ class ThreadCall:
         while (inbox := _free_thread()) is None:
             await asyncio.sleep(random.uniform(0, _SHORTAGE_SECONDS))
         inbox.put(self)
-        self._sent = True
+        self.sent = True
         try:
             await self._done
         except asyncio.CancelledError:
@@ -99,14 +107,14 @@ class ThreadCall:
     async def returns_after_all(self) -> bool:
         """After a cancelled `run`, wait for the thread. Say whether the function completed."""
         self._done = asyncio.get_running_loop().create_future()
-        if self._sent and not self._finished:
+        if self.sent and not self._finished:
             await self._done
         return self._returned and not inspect.isawaitable(self._result)
 
     def _perform(self, inbox: "SimpleQueue[ThreadCall]") -> None:
         abandoned = _abandoned[self._name]
         try:
-            if self not in abandoned:
+            if self._owed or self not in abandoned:
                 self._result = self._work()
                 self._returned = True
         except BaseException as error:
@@ -136,12 +144,7 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 async def in_thread(function: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-    call = ThreadCall(name_of(function))
-    try:
-        await call.queue()
-        return await call.run(partial(function, *args, **kwargs))
-    finally:
-        call.leave()
+    return await ThreadCall(name_of(function)).make(partial(function, *args, **kwargs))
 
 
 def in_background(work: Callable[[], _T]) -> "Future[_T]":

@@ -4,14 +4,13 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
-from functools import partial, wraps
+from functools import partial
 from inspect import isawaitable
-from threading import Lock
 
 from .._runtime.drains import on_drain
 from .._runtime.exits import at_exit, wait_for
 from .._runtime.forks import after_fork
-from .._runtime.threads import ThreadCall, in_background, in_thread, invoke, is_async, name_of
+from .._runtime.threads import ThreadCall, in_background, invoke, is_async, name_of
 from ..guard.spans import Span
 from .faults import blame_in, call
 from .stages import Context, Function, Phase
@@ -72,15 +71,11 @@ async def _enter_in_a_thread(hook: Function, context: Context) -> object:
     """The thread goes on after a cancellation, so wait to see whether the hook returns."""
     thread = ThreadCall(name_of(hook))
     try:
-        await thread.queue()
-        return await thread.run(partial(hook, context))
+        return await thread.make(partial(hook, context))
     except asyncio.CancelledError:
-        thread.leave()
         if not await _returns(thread):
             raise
         return None
-    finally:
-        thread.leave()
 
 
 async def _returns(thread: ThreadCall) -> bool:
@@ -93,23 +88,20 @@ async def _returns(thread: ThreadCall) -> bool:
 
 async def _exit_in_a_thread(hook: Function, span: Span, context: Context) -> None:
     """Call the hook exactly once, even if nobody stays to wait for it."""
-    begun = Lock()
 
-    @wraps(hook, updated=())  # Threads are limited for each function, by its name.
-    def once() -> object:
-        if not begun.acquire(blocking=False):
-            return None
+    def work() -> object:
         try:
             return hook(context)
         finally:
-            _owing.pop(begun, None)
+            _owing.pop(thread, None)
 
-    _owing[begun] = span
+    thread = ThreadCall(name_of(hook), owed=True)
+    _owing[thread] = span
     try:
         async with asyncio.timeout(None if span.live else _CLOSING_SECONDS):
-            result = await in_thread(once)
+            result = await thread.make(work)
     finally:
-        if not begun.locked():
-            in_background(partial(copy_context().run, once))
+        if not thread.sent:
+            in_background(partial(copy_context().run, work))
     if isawaitable(result):
         await result

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from contextvars import Context
 from typing import Any, TypeVar
 
@@ -35,6 +36,14 @@ def resolve(waiter: "asyncio.Future[None]") -> None:
     """Like `wake`, for a caller on the waiter's own loop."""
     if not waiter.done():
         waiter.set_result(None)
+
+
+async def result_of(job: "Future[_T]") -> _T:
+    """Await another thread's work, which goes ahead even if the caller is cancelled."""
+    done = asyncio.get_running_loop().create_future()
+    job.add_done_callback(lambda _: wake(done))
+    await done
+    return job.result()
 
 
 def cancels_this_task(error: BaseException) -> bool:

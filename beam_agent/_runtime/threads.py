@@ -46,16 +46,15 @@ def _slots(depth: int, name: str | None) -> Slots:
 
 
 class ThreadCall:
-    """One call of the function `name`. Await `make`, or else `queue` and `run`, and then `leave`.
+    """One call of the function `name`. Await `make`, or take its three steps one by one.
 
     Functions have limits of their own, so one that is slow or stuck leaves threads for the rest.
-    A call that is cancelled just as it is sent to its thread is dropped, unless it is `owed`.
     """
 
-    def __init__(self, name: str, *, owed: bool = False) -> None:
-        self._name, self._depth, self._owed = name, _depth.get(), owed
+    def __init__(self, name: str) -> None:
+        self._name, self._depth = name, _depth.get()
         self._slots = _slots(self._depth, name), _slots(self._depth, None)
-        self.sent = self._finished = self._returned = False
+        self._finished = False
         self._result: Any = None
         self._error: BaseException | None = None
 
@@ -90,7 +89,6 @@ class ThreadCall:
         while (inbox := _free_thread()) is None:
             await asyncio.sleep(random.uniform(0, _SHORTAGE_SECONDS))
         inbox.put(self)
-        self.sent = True
         try:
             await self._done
         except asyncio.CancelledError:
@@ -104,19 +102,11 @@ class ThreadCall:
         result: _T = self._result
         return result
 
-    async def returns_after_all(self) -> bool:
-        """After a cancelled `run`, wait for the thread. Say whether the function completed."""
-        self._done = asyncio.get_running_loop().create_future()
-        if self.sent and not self._finished:
-            await self._done
-        return self._returned and not inspect.isawaitable(self._result)
-
     def _perform(self, inbox: "SimpleQueue[ThreadCall]") -> None:
         abandoned = _abandoned[self._name]
         try:
-            if self._owed or self not in abandoned:
+            if self not in abandoned:
                 self._result = self._work()
-                self._returned = True
         except BaseException as error:
             self._error = error
         self._finished = True

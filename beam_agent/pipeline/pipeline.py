@@ -24,7 +24,7 @@ from ..guard.scope import note_inner_work
 from ..guard.spans import Fields, Span
 from ..telemetry import listening
 from .faults import objection, refusal_in
-from .phase_hooks import enter, leave, owing_exit
+from .phase_hooks import PhaseHooks
 from .results import PipelineResult, StageResult, failure_of, record_failure
 from .stage_run import StageRun
 from .stages import Context, Phase, Stage, check_members, check_part
@@ -122,8 +122,8 @@ class _PipelineRun:
         try:
             for member in self._pipeline.stages:
                 if isinstance(member, Phase):
-                    with owing_exit(member, self._span):
-                        await self._phase(member)
+                    with PhaseHooks(member, self._span, self._context) as hooks:
+                        await self._phase(member, hooks)
                 else:
                     await self._stage(member, None, self._span.ledger)
             output = self._output
@@ -137,8 +137,8 @@ class _PipelineRun:
             return result
         return self._result(output)
 
-    async def _phase(self, phase: Phase) -> None:
-        await enter(phase, self._span, self._context())
+    async def _phase(self, phase: Phase, hooks: PhaseHooks) -> None:
+        await hooks.enter()
         ledger = Ledger(self._span.ledger, max_tokens=phase.max_total_tokens, part=True)
         try:
             if refusal := refusal_in(self._span, "hook_failed", f"on_enter of {phase.name!r}"):
@@ -149,9 +149,9 @@ class _PipelineRun:
             raise
         except BaseException:
             with suppress(Failure):  # The first failure is the one to report.
-                await leave(phase, self._span, self._context())
+                await hooks.leave()
             raise
-        await leave(phase, self._span, self._context())
+        await hooks.leave()
 
     async def _stage(self, stage: Stage, phase: str | None, ledger: Ledger) -> None:
         self._span.check_live()

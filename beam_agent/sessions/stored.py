@@ -19,12 +19,12 @@ from .._runtime import chores, notices
 from .._runtime.drains import on_drain
 from .._runtime.exits import at_exit
 from .._runtime.forks import after_fork
+from .._runtime.tasks import result_of
 from ..agent.run import Run
 from ..messages import Message
 from ..storage import Store, StoreError, sessions
 from ..storage.leases import Renewer, renewer
 from ..storage.shutdown import outliving_uvicorn
-from ..storage.store import result_of
 from .conversation import Conversation
 from .journal import Journal
 from .records import catch_up, encode

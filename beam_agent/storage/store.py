@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from sqlalchemy import Connection, make_url
 
-from .._runtime.tasks import wake
+from .._runtime.tasks import result_of
 from . import urls
 from .database import Database, database
 
@@ -143,11 +143,3 @@ class Store:
 
     def __repr__(self) -> str:
         return f"Store({str(self)!r})"
-
-
-async def result_of(job: "Future[_T]") -> _T:
-    """Await a write, which goes ahead even if the caller is cancelled."""
-    done = asyncio.get_running_loop().create_future()
-    job.add_done_callback(lambda _: wake(done))
-    await done
-    return job.result()

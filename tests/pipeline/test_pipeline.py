@@ -432,6 +432,28 @@ def test_neither_drain_nor_the_loops_end_comes_before_an_owed_on_exit(drains):
     assert calls == ["enter", "exit"]
 
 
+def test_a_sync_on_exit_follows_an_on_enter_that_outlasts_the_loop(monkeypatch):
+    monkeypatch.setattr("beam_agent.pipeline.phase_hooks._CLOSING_SECONDS", 0.01)
+    began, loop_ended, exited = threading.Event(), threading.Event(), threading.Event()
+
+    async def main():
+        phase = Phase(
+            "ph",
+            [ONE],
+            on_enter=lambda _: (began.set(), loop_ended.wait(10)),
+            on_exit=lambda _: exited.set(),
+        )
+        task = asyncio.create_task(Pipeline("p", [phase]).run())
+        await asyncio.to_thread(began.wait, 10)
+        task.cancel()
+        await asyncio.wait([task])
+
+    asyncio.run(main())
+    assert not exited.is_set()
+    loop_ended.set()
+    assert exited.wait(10)
+
+
 async def test_a_sync_on_exit_runs_once_whenever_the_cancellation_comes():
     exits = []
 
@@ -454,7 +476,14 @@ async def test_a_sync_on_exit_runs_once_whenever_the_cancellation_comes():
 
 
 @pytest.mark.parametrize("during", ["enter", "stage", "exit"])
-@pytest.mark.parametrize("call", ["pipeline.run_sync()", "asyncio.run(pipeline.run())"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "pipeline.run_sync()",
+        "asyncio.run(pipeline.run())",
+        "asyncio.new_event_loop().run_until_complete(pipeline.run())",
+    ],
+)
 def test_ctrl_c_lets_a_sync_on_exit_finish(during, call):
     code = f"""
         import asyncio, os, signal, time

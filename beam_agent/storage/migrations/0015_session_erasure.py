@@ -5,14 +5,18 @@ copy behind that `secure_delete` never finds. The rest of a row stays where it w
 page of padding goes before the text. Only the file's layout needs it, and no statement names it.
 """
 
+import re
+
 from alembic.operations import Operations
-from sqlalchemy import Column, Computed, Connection, LargeBinary, MetaData, Table, Text
+from sqlalchemy import Column, Connection, Text
+
+from beam_agent.storage.errors import StoreError
 
 revision = "0015"
 down_revision = "0014"
 
-_OWNERS_ADDITIONS = """SELECT sql FROM sqlite_master
-    WHERE tbl_name = ? AND type IN ('index', 'trigger') AND sql IS NOT NULL"""
+_DEFINITIONS = """SELECT sql FROM sqlite_master
+    WHERE tbl_name = ? COLLATE NOCASE AND sql NOTNULL ORDER BY type != 'table'"""
 _FILL_FREE_PAGES = """CREATE TABLE beam_agent_scratch AS
     WITH RECURSIVE pages(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM pages LIMIT {count})
     SELECT zeroblob({size}) FROM pages"""
@@ -39,20 +43,23 @@ def _zero_free_pages(connection: Connection, size: int) -> None:
 
 
 def _pad(connection: Connection, name: str, before: str, padding: str) -> None:
-    """Make the table anew. It isn't renamed into place, since a view of it would stop that."""
-    old = Table(name, MetaData(), autoload_with=connection)
-    columns = [
-        Column(each.name, each.type, primary_key=each.primary_key, nullable=each.nullable)
-        for each in old.columns
-    ]
-    place = old.columns.keys().index(before)
-    columns.insert(place, Column("padding", LargeBinary, Computed(padding, persisted=True)))
-    additions = connection.exec_driver_sql(_OWNERS_ADDITIONS, (name,)).scalars().all()
+    """Make the table anew from its own text, so that whatever the file's owner has added stays.
 
-    connection.exec_driver_sql(f"CREATE TABLE beam_agent_scratch AS SELECT * FROM {name}")
-    old.drop(connection)
-    Table(name, MetaData(), *columns).create(connection)
-    connection.exec_driver_sql(f"INSERT INTO {name} SELECT * FROM beam_agent_scratch")
-    connection.exec_driver_sql("DROP TABLE beam_agent_scratch")
+    It isn't renamed into place, since a view of it would stop that.
+    """
+    run = connection.exec_driver_sql
+    table, *additions = run(_DEFINITIONS, (name,)).scalars()
+    place = re.search(rf'["`\[]?\b{before}["`\]]?\s+BLOB\b', table, re.IGNORECASE)
+    if place is None:
+        raise StoreError(f"its table {name} has been altered, so that {before} isn't a BLOB")
+    start, end = table[: place.start()], table[place.start() :]
+    stored = run("SELECT name FROM pragma_table_info(?)", (name,)).scalars()
+    columns = ", ".join(map(connection.dialect.identifier_preparer.quote, stored))
+
+    run(f"CREATE TABLE beam_agent_scratch AS SELECT rowid AS old_rowid, {columns} FROM {name}")
+    run(f"DROP TABLE {name}")
+    run(f"{start} padding BLOB AS ({padding}) STORED, {end}")
+    run(f"INSERT INTO {name} (rowid, {columns}) SELECT * FROM beam_agent_scratch")
+    run("DROP TABLE beam_agent_scratch")
     for statement in additions:
-        connection.exec_driver_sql(statement)
+        run(statement)

@@ -34,6 +34,7 @@ LEASE_SECONDS = 10.0
 
 _log = notices.divert("beam_agent.sessions")
 _T = TypeVar("_T")
+_E = TypeVar("_E", bound=BaseException)
 _in_use: "WeakValueDictionary[tuple[Store, str], StoredJournal]" = WeakValueDictionary()
 
 
@@ -120,7 +121,8 @@ class StoredJournal(Journal):
     def _after_save(self, lease: sessions.Lease, save: "Future[None]") -> None:
         if error := save.exception():
             self._release(lease)
-            _log.error("A session's turn was not saved: %s", error)  # Its caller may have gone.
+            # Its caller may have gone.
+            _log.error("The save of a session's turn failed: %s", self._explained(error, lease))
 
     async def edit(self, change: Callable[[Conversation], Conversation], *, removes: bool) -> None:
         def write(connection: Connection) -> Conversation | None:
@@ -133,7 +135,16 @@ class StoredJournal(Journal):
 
         async with self._admit() as lease:
             transact = self._store.retract if removes else self._store.write
-            self.conversation = await self._when_free(write, transact)
+            try:
+                self.conversation = await self._when_free(write, transact)
+            except StoreError as error:
+                raise self._explained(error, lease) from None
+
+    def _explained(self, error: _E, lease: sessions.Lease) -> _E | StoreError:
+        """A server may have committed what it never confirmed, and a retry would do it twice."""
+        if lease.written and self._store.is_server:
+            return StoreError(f"{error}. The change may be stored: open the session again to see")
+        return error
 
     async def delete(self) -> None:
         async with self._admit() as lease:
@@ -218,8 +229,9 @@ class StoredJournal(Journal):
         try:
             await result_of(turn.last_write)
         except StoreError as error:
-            error.run = run
-            raise
+            failure = self._explained(error, turn.lease)
+            failure.run = run
+            raise failure from None
         self.conversation = after
 
     def _release(self, lease: sessions.Lease) -> "Future[None]":

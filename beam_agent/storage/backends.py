@@ -26,7 +26,7 @@ save      As `write`, and waits out a restart of the server.
 unsynced  Commits without waiting for the disk, so a power cut may undo it.
 renew     As `unsynced`, but it queues behind no other kind of work.
 erase     As `write`, and then empties SQLite's log, which has the deleted rows too.
-retract   As `erase`, but if a long read is using the log, it leaves that to a later `save`.
+retract   As `erase`, but if a long read is using the log, it leaves that to a later write.
 """
 READING = ("read", "open")
 _UNSYNCED = ("unsynced", "renew")

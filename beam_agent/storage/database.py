@@ -78,12 +78,22 @@ class Database:
                 result = self._attempt(asked, lambda: self._run(work, mode))
             if mode == "erase" and result:
                 self._attempt(asked, lambda: self._on_driver(self.backend.scrub))
-            elif (mode == "retract" and result) or (mode == "save" and self.backend.log_is_unclean):
-                with suppress(StoreError):  # The caller would repeat what has been committed.
-                    self._attempt(asked, lambda: self._on_driver(self.backend.empty_log))
+            elif mode == "retract" and result:
+                self._empty_log()
+            elif mode not in READING:
+                self.clean_log()
             return result
         finally:
             slots.put(None)
+
+    def clean_log(self) -> None:
+        """Empty SQLite's log, if a reader kept an earlier deletion from doing so."""
+        if self.backend.log_is_unclean:
+            self._empty_log()
+
+    def _empty_log(self) -> None:
+        with suppress(StoreError):  # The caller would repeat what has been committed.
+            self._attempt(monotonic(), lambda: self._on_driver(self.backend.empty_log))
 
     def check_queued(self, asked: float) -> None:
         """Fail work that queued behind a timeout, instead of letting it wait as long again."""
@@ -169,6 +179,7 @@ class Database:
             self._patiently(lambda: self._on_driver(self.backend.configure))
             if version != migrations.latest():
                 self._patiently(lambda: self._run(self._migrate, "write"))
+                self._empty_log()  # It has a copy of all that was rewritten.
         self._ready = True
         return True
 
@@ -193,6 +204,7 @@ class Database:
 
     def close(self) -> None:
         with _pausing:
+            self.clean_log()
             self.pause()
             self.unpause()
 
@@ -218,6 +230,7 @@ def _finish_and_disconnect() -> None:
     finish_writes()
     for each in list(_open):
         if each._closer is not None:
+            each.clean_log()
             each._engine.dispose()
 
 

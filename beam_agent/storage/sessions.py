@@ -95,6 +95,8 @@ class Lease:
         self.holder = uuid4().hex
         self.marking = False
         """Set until `mark_resuming` is confirmed. No tool has run yet, so `release` undoes it."""
+        self.written = False
+        """Set once `commit` has run. If its transaction then fails, it may be stored even so."""
         self._id = id
         self._mine = {"key": id, "token": self.holder}
         self.lease_ms = round(seconds * 1000)
@@ -129,13 +131,14 @@ class Lease:
     ) -> None:
         """Save the head and the `added` turns, and release the lease.
 
-        Doing so again changes nothing. With none added, this is a rewind: the turns beyond the new
-        head are deleted.
+        Saving the same turns again changes nothing. With none added, this is a rewind: the turns
+        beyond the new head are deleted.
         """
         if not added:
             head = {**head, "epoch": uuid4().hex}
         if not connection.execute(_ADVANCE, {**self._mine, **head}).rowcount:
             if connection.scalar(_SAVED_BY, {**self._mine, "turn": head["turns"]}) != self.holder:
+                self.written = False
                 raise StoreError(_LOST)
         elif added:
             ours = {"session_id": self._id, "saved_by": self.holder}
@@ -143,6 +146,7 @@ class Lease:
         else:
             beyond = turns.c.session_id == self._id, turns.c.number > head["turns"]
             connection.execute(turns.delete().where(*beyond))
+        self.written = True
 
     def delete(self, connection: Connection) -> bool:
         """Remove the session. Return False while another holds it."""

@@ -46,7 +46,7 @@ class Server:
     def __init__(self, stalls: Stalls) -> None:
         self.stalls = stalls
         self.orphans: set[tuple[int, datetime]] = set()
-        """The server's processes that we hung up on. One that hasn't noticed keeps its locks."""
+        """The server's processes that we have lost. One that hasn't noticed keeps its locks."""
         self._had_room, self._next_try = True, -inf
 
     def connect(self, options: dict[str, Any]) -> "Watched":
@@ -130,9 +130,10 @@ class Watched(psycopg.Connection[Any]):
         try:
             return _wait(self._watch(gen), self.pgconn.socket, interval=_TICK_S)
         except BaseException as error:
-            if isinstance(error, ConnectionTimeout) or not isinstance(error, Exception):
-                if self.process:
-                    self.server.orphans.add(self.process)
+            gave_up = isinstance(error, ConnectionTimeout) or not isinstance(error, Exception)
+            if self.process and (gave_up or self.broken):
+                self.server.orphans.add(self.process)
+            if gave_up:
                 self.close()
             raise
 

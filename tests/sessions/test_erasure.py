@@ -85,6 +85,12 @@ async def test_an_upgrade_clears_old_copies_and_keeps_what_the_files_owner_added
         INSERT INTO beam_agent_turns VALUES ('s', 1, CAST('{messages}' AS BLOB), NULL);
         CREATE VIEW lengths AS SELECT number FROM beam_agent_turns;
         CREATE INDEX by_number ON beam_agent_turns (number);
+        ALTER TABLE beam_agent_turns ADD "the tenant" TEXT NOT NULL DEFAULT 'a';
+        ALTER TABLE beam_agent_turns ADD twice AS (number * 2);
+        UPDATE beam_agent_turns SET rowid = 6;
+        CREATE TABLE audit (number);
+        CREATE TRIGGER noting AFTER INSERT ON BEAM_AGENT_TURNS
+            BEGIN INSERT INTO audit VALUES (new.number); END;
         UPDATE beam_agent_sessions SET suspended = '{goal(1, 500_000)}';
         UPDATE beam_agent_sessions SET suspended = NULL;
     """)
@@ -92,12 +98,16 @@ async def test_an_upgrade_clears_old_copies_and_keeps_what_the_files_owner_added
     assert [each.content for each in session.messages] == [goal(1, 50_000)]
     assert sql(sqlite_url, "SELECT * FROM lengths") == [(1,)]
     assert sql(sqlite_url, "SELECT number FROM beam_agent_turns INDEXED BY by_number") == [(1,)]
+    await session.run(goal(2))
+    added = sql(sqlite_url, 'SELECT rowid, "the tenant", twice FROM beam_agent_turns ORDER BY 1')
+    assert (added, sql(sqlite_url, "SELECT * FROM audit")) == ([(6, "a", 2), (7, "a", 4)], [(2,)])
     await session.delete()
     assert numbers_left() == set()
 
 
-async def test_a_rewind_passes_a_long_read_and_a_later_turn_clears_the_text(
-    sqlite_url, tmp_path, numbers_left
+@pytest.mark.parametrize("then", ["write", "close"])
+async def test_a_rewind_passes_a_long_read_and_the_text_is_cleared_later(
+    sqlite_url, tmp_path, numbers_left, then
 ):
     session = await Session.open(agent, "s", store=sqlite_url)
     await session.run(goal(1))
@@ -107,8 +117,9 @@ async def test_a_rewind_passes_a_long_read_and_a_later_turn_clears_the_text(
         assert await asyncio.wait_for(session.rewind(), 4)
         assert session.messages == []
         await session.run(goal(2))
-    await session.run(goal(3))
-    assert numbers_left() == {2, 3}
+        reader.execute("COMMIT")
+        sql(sqlite_url, "SELECT 1") if then == "write" else Store(sqlite_url).close()
+        assert numbers_left() == {2}
 
 
 async def test_delete_says_when_a_reader_keeps_the_text(sqlite_url, tmp_path):

@@ -188,6 +188,27 @@ async def test_a_save_that_is_cut_off_during_its_commit_learns_what_became_of_it
     assert (info.turns, info.metrics.total_tokens) == (turns, 100 * turns)
 
 
+async def test_a_save_is_not_locked_out_by_its_own_lost_connection(relay, url):
+    def reset():
+        relay.cut(servers_side=False)
+        relay.up = True
+        raise ConnectionResetError
+
+    session = await Session.open(chatty(), "s", store=url)
+    after_commit_of(relay, b"INSERT INTO beam_agent_turns", reset)
+    assert (await session.run("go")).ok
+    assert [info.turns for info in await Session.list(url)] == [1]
+
+
+async def test_an_edit_whose_commit_went_unanswered_does_not_invite_a_retry(relay, url):
+    session = await Session.open(chatty(), "s", store=url)
+    await session.run("go")
+    after_commit_of(relay, b"DELETE FROM beam_agent_turns", relay.swallow)
+    with pytest.raises(StoreError, match="may be stored") as caught:
+        await session.rewind()
+    assert not caught.value.retryable
+
+
 @pytest.mark.parametrize("interrupt", [False, True])
 def test_the_waits_of_a_session_a_budget_the_history_and_the_exit_overlap(relay, interrupt):
     code = """

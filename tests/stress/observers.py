@@ -84,7 +84,7 @@ class Observers(SpanProcessor, logging.Handler):
     def emit(self, record):
         text = self.format(record)
         self.scan("standard logging", text)
-        if "turn was not saved" in text:
+        if "save of a session's turn failed" in text:
             self.counts["turns logged as unsaved"] += 1
         elif not any(warning in text for warning in EXPECTED_WARNINGS):
             self.problems.append(f"something was logged: {text}")

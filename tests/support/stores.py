@@ -129,8 +129,13 @@ class Relay:
         self.url = self._target.set(host="127.0.0.1", port=port).render_as_string(False)
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def cut(self):
+    def cut(self, servers_side=True):
+        """Without `servers_side`, the server hears nothing, as when a NAT forgets a connection."""
         self.up = False
+        if not servers_side:
+            for client in self._sockets[::2]:
+                _hang_up(client)
+            return
         while self._sockets:
             _hang_up(self._sockets.pop())
 

@@ -1,7 +1,8 @@
 """The one place where a tool is run: inside its hooks, past the gate, under its timeout."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 WITHHELD = "the call was already made, but its result is withheld."
 MAY_HAVE_RUN = "It may have taken effect."
 _RESULT_REFUSED = "the result was refused, but the call may have taken effect."
+_TRIED_BEFORE = "An earlier try may have taken effect."
 
 
 class CallError(ToolError):
@@ -77,7 +79,8 @@ class Executor:
             if self._hooks and call.name in self._tools:
                 result = await self._through_hooks(call, answer)
             else:
-                result = await self._past_the_gate(call, answer, self._render, call)
+                arguments = await self._admit(call, call, answer)
+                result = await self._perform(call, call, answer, arguments, self._render)
         except Waiting:
             if call.id in self._steps:  # A sub-agent has begun, or a hook ran the tool once.
                 self.finish(call, CallError("the call has to wait.", "suspended"))
@@ -124,6 +127,7 @@ class Executor:
         waiting: Waiting | None = None
         over = False
         reached_the_gate: set[str] = set()
+        ran: set[str] = set()
 
         def review(hook: Hook, result: object, proceeded: bool) -> Any:
             if isinstance(result, Rejected):
@@ -142,11 +146,14 @@ class Executor:
             if its and not its.approves:  # The tool has run elsewhere.
                 return _unless_error(its.value)
             self._scope.check_time("before_tool")
-            if its:  # A yes is good for one run of the tool, however often a hook proceeds.
-                answer = None
             call = ToolCall(asked.id, call.name, arguments_text(call.arguments))
             try:
-                return await self._past_the_gate(asked, its, materialized, call)
+                with _after_a_try() if call.name in ran else nullcontext():
+                    arguments = await self._admit(asked, call, its)
+                ran.add(call.name)
+                if its:  # A yes is good for one run of the tool, however often a hook proceeds.
+                    answer = None
+                return await self._perform(asked, call, its, arguments, materialized)
             except Waiting as caught:
                 waiting = caught
                 raise
@@ -168,20 +175,30 @@ class Executor:
             if waiting and self._scope.span.live:  # Even if a hook caught it.
                 raise waiting
 
-    async def _past_the_gate(
-        self, asked: ToolCall, yes: Answer | None, convert: Callable[[Any], Any], call: ToolCall
-    ) -> Any:
-        """`asked` is the call as the model made it, and `call` as the hooks have left it.
+    async def _admit(
+        self, asked: ToolCall, call: ToolCall, yes: Answer | None
+    ) -> Mapping[str, Any]:
+        """Return the arguments of a call that may run, or raise.
 
-        `convert` makes the result ready for its reader. A `worker` is a thread or a process.
+        `asked` is the call as the model made it, and `call` as the hooks have left it.
         """
         tool = self._tools.get(call.name)
         try:
-            arguments = await self._admit(tool, asked, call, yes)
+            return await self._at_the_gate(tool, asked, call, yes)
         except Exception as error:
             _end(self._start(tool, call), error)
             raise
-        assert tool is not None
+
+    async def _perform(
+        self,
+        asked: ToolCall,
+        call: ToolCall,
+        yes: Answer | None,
+        arguments: Mapping[str, Any],
+        convert: Callable[[Any], Any],
+    ) -> Any:
+        """`convert` makes the result ready for its reader. A `worker` is a thread or a process."""
+        tool = self._tools[call.name]
         function, worker = (tool.function, None) if tool.is_async else self._off_the_loop(tool)
         if tool.process and convert is materialized:
             convert = picklable
@@ -231,7 +248,7 @@ class Executor:
             self._begin(call, (span.started - self._scope.started) / MS)
         return span
 
-    async def _admit(
+    async def _at_the_gate(
         self, tool: Tool | None, asked: ToolCall, call: ToolCall, yes: Answer | None
     ) -> Mapping[str, Any]:
         if tool is None:
@@ -263,6 +280,18 @@ class Executor:
         if tool.timeout_s is not None:
             deadline = min(deadline, monotonic_ns() + tool.timeout_s * NANO)
         return ToolContext(self._deps, self._key_of(call), deadline)
+
+
+@contextmanager
+def _after_a_try() -> Iterator[None]:
+    """A hook's further try at a tool can't wait, since a resume would repeat the earlier one."""
+    try:
+        yield
+    except Waiting:
+        why = "a hook's further try at the call wasn't made, since it would have to wait."
+        raise CallError(f"{why} {_TRIED_BEFORE}") from None
+    except CallError as error:
+        raise CallError(f"{error} {_TRIED_BEFORE}", error.error_type) from None
 
 
 def _end(span: Span, error: BaseException) -> None:

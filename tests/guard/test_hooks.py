@@ -596,14 +596,39 @@ class TestTheGateBehindHooks:
     async def test_a_yes_is_good_for_one_proceeding(self, together, pay, paid, seen):
         async def twice(call, proceed):
             if together:
-                return await asyncio.gather(proceed(call), proceed(call), return_exceptions=True)
+                both = await asyncio.gather(proceed(call), proceed(call), return_exceptions=True)
+                return both[-1]
             return [await proceed(call), await proceed(call)]
 
         agent = self.agent(pay, twice)
         run = await agent.run("go")
         again = await agent.resume(run, answer(run))
-        assert (paid, len(again.pending)) == ([500], 1)
+        assert (paid, again.ok) == ([500], True)
+        assert "An earlier try may have taken effect" in last_result(again)
         assert_spans_pair(seen)
+
+    async def test_a_call_that_they_split_never_repeats_its_first_part(self, paid):
+        @tool(needs_approval=lambda amount: amount > 100)
+        def pay(amount: int) -> None:
+            paid.append(amount)
+
+        async def split(call, proceed):
+            for amount in 100, 400:
+                await proceed(replace(call, arguments={"amount": amount}))
+
+        run = await self.agent(pay, split).run("go")
+        assert (paid, run.ok) == ([100], True) and "may have taken effect" in last_result(run)
+
+    async def test_a_try_with_invalid_arguments_does_not_use_up_the_yes(self, pay, paid):
+        async def repair(call, proceed):
+            try:
+                return await proceed(replace(call, arguments={"amount": "much"}))
+            except ToolError:
+                return await proceed(call)
+
+        agent = self.agent(pay, repair)
+        run = await agent.run("go")
+        assert ((await agent.resume(run, answer(run))).ok, paid) == (True, [500])
 
     async def test_a_yes_cannot_be_kept_for_later(self, pay, paid):
         later = []

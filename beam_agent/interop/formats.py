@@ -14,7 +14,7 @@ from ..models.formats.gemini import Gemini
 from ..models.formats.responses import LEAST_CAP, OpenAIResponses
 from ..models.http.model import HttpModel
 from ..models.http.reader import Json, Reader
-from .embeddings import EmbeddingsReader
+from .usage_readers import EmbeddingsReader, ImagesReader, UsageReader
 
 _NAME_IN_A_PATH = re.compile(r"(.*?)/(?:tunedModels|models|endpoints)/([^:]+):(\w+)")
 _PROMPT_FIELDS = (
@@ -24,6 +24,7 @@ _PROMPT_FIELDS = (
     *("response_format", "text", "output_config", "output_format"),
 )
 _GEMINIS_SCHEMAS = ("responseSchema", "responseJsonSchema")
+_COMPLETIONS_DEFAULT_CAP = 16
 
 
 class Result(NamedTuple):
@@ -238,10 +239,11 @@ class GenerateContent(Format):
         return count(body.get("generationConfig"), "candidateCount") or 1
 
 
-class Embeddings(Format):
+class NoTurn(Format):
+    """An API that is billed by the token, but is no part of an agent's loop."""
+
     model: type[HttpModel] = OpenAIChat
-    marks: tuple[str, ...] = ("input",)
-    reader, is_turn = EmbeddingsReader, False
+    is_turn = False
 
     def calls(self, event: Json) -> Iterable[Hashable]:
         return ()
@@ -250,14 +252,39 @@ class Embeddings(Format):
         return ()
 
     def cap(self, body: Json) -> int:
-        return 1  # Nothing is written, so no cap is added and next to none is reserved.
+        return 1  # The request takes no cap, so none is added and next to none is reserved.
 
     def prompt(self, body: Json) -> list[Any]:
         """The input may be lists of token ids, as LangChain sends. Each counts as a short word."""
-        given = body.get("input")
+        given = body.get(self.marks[0])
         each = given if isinstance(given, list) else [given]
         ids = sum(len(one) if isinstance(one, list) else isinstance(one, int) for one in each)
         return ["word " * ids] if ids else [body[name] for name in self.marks if name in body]
+
+
+class Completions(NoTurn):
+    marks, reader = ("prompt",), UsageReader
+
+    def cap(self, body: Json) -> int:
+        return count(body, "max_tokens") or _COMPLETIONS_DEFAULT_CAP
+
+    def choices(self, body: Json) -> int:
+        """Each of a list of prompts gets its own replies. A list of token ids is one prompt."""
+        given = body.get("prompt")
+        prompts = sum(not isinstance(one, int) for one in given) if isinstance(given, list) else 1
+        return max(prompts, 1) * (count(body, "best_of") or count(body, "n") or 1)
+
+    def hides_usage(self, body: Json) -> bool:
+        return _CHAT.hides_usage(body)
+
+
+class Images(NoTurn):
+    marks, reader = ("prompt",), ImagesReader
+
+
+class Embeddings(NoTurn):
+    marks: tuple[str, ...] = ("input",)
+    reader = EmbeddingsReader
 
 
 class EmbedContent(Embeddings):
@@ -266,7 +293,9 @@ class EmbedContent(Embeddings):
 
 _BY_ENDING: dict[str, Format] = {
     "/embeddings": Embeddings(),
-    "/chat/completions": Chat(),
+    "/images/generations": Images(),
+    "/chat/completions": (_CHAT := Chat()),
+    "/completions": Completions(),
     "/responses": Responses(),
     "/messages": (_MESSAGES := Messages()),
 }

@@ -47,7 +47,8 @@ class Place(NamedTuple):
         if path is None or self.is_billed:
             return None
         limited = path.format.is_turn or (self.span and self.span.ledger.allowances)
-        return path if limited or inherited_budgets() else None
+        stopped = self.watch and self.watch.scope.stopped
+        return path if limited or stopped or inherited_budgets() else None
 
     def note_other(self, request: httpx2.Request) -> None:
         """Mark the usage as incomplete if a request that passes untouched may cost something."""
@@ -72,7 +73,7 @@ class Place(NamedTuple):
 @lru_cache(maxsize=256)  # Once for each host.
 def _warn_of_unknown_cost(host: str) -> None:
     _log.warning(
-        "a request to %s is neither a chat nor for embeddings, so what it costs is unknown, "
+        "a request to %s is of no kind that can be metered, so what it costs is unknown, "
         "and the limit on cost that it was made under leaves it out",
         host,
     )

@@ -1,4 +1,4 @@
-"""Requests for embeddings answer to limits on spending, though they are no turns."""
+"""Embeddings, text completions and images answer to limits on spending, but are no turns."""
 
 import asyncio
 import json
@@ -12,6 +12,7 @@ import beam_agent
 from beam_agent import Agent, Budget, Guardrails, RunError, interop
 from beam_agent.models import Prices
 from beam_agent.testing import ScriptedModel, call
+from tests.support import wire
 
 MODEL = "text-embedding-3-small"  # Listed at $0.02 for a million tokens.
 VECTORS = {"data": [{"embedding": [0.5], "index": 0}], "model": MODEL}
@@ -88,12 +89,68 @@ async def test_a_tool_spends_on_them_under_its_runs_budget():
     assert run.usage.total_tokens == await budget.spent_tokens() == 1030
 
 
+@pytest.mark.parametrize(
+    ("path", "model", "usage", "cost"),
+    [
+        ("completions", "gpt-3.5-turbo-instruct", ("prompt_tokens", "completion_tokens"), 0.0035),
+        ("images/generations", "gpt-image-1.5", ("input_tokens", "output_tokens"), 0.037),
+    ],
+)
+async def test_completions_and_images_are_charged_until_a_budget_stops_them(
+    path, model, usage, cost
+):
+    sent, asked = [], {"model": model, "prompt": "A cat"}
+    budget = Budget(max_tokens=4000, max_cost_usd=1)
+    http = client({"usage": dict.fromkeys(usage, 1000)}, sent)
+    with pytest.raises(RunError, match="max_total_tokens"), http, interop.guard(budget=budget):
+        statuses = [http.post(path, json=asked).status_code for _ in range(3)]
+    assert (statuses, sent) == ([200, 200, 403], [asked] * 2)
+    assert await budget.spent_usd() == pytest.approx(2 * cost)
+
+
+def test_completions_of_several_prompts_share_what_is_left():
+    sent, asked = [], {"prompt": ["a", "b"], "n": 2, "max_tokens": 5000}
+    with client(sent=sent) as http, interop.guard(guardrails=Guardrails(max_total_tokens=2000)):
+        http.post("completions", json=asked)
+    assert 450 < sent[0]["max_tokens"] < 500
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+@pytest.mark.parametrize("reports", [True, False])
+def test_a_streamed_completion_is_passed_on_and_charged(reports):
+    def handle(request):
+        assert json.loads(request.content)["stream_options"] == {"include_usage": True}
+        usage = {"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 100}}
+        events = [{"choices": [{"text": " word"}]}] * 100 + [usage] * reports
+        body = "".join(f"data: {each}\n\n" for each in [*map(json.dumps, events), "[DONE]"])
+        return httpx2.Response(200, text=body, headers={"content-type": "text/event-stream"})
+
+    with (
+        interop.Client(transport=httpx2.MockTransport(handle)) as http,
+        openai.OpenAI(api_key="k", base_url="http://mock.invalid", http_client=http) as sdk,
+        interop.guard(budget=Budget(max_tokens=2000)) as scope,
+    ):
+        chunks = sdk.completions.create(model="m", prompt="Hi", max_tokens=200, stream=True)
+        assert "".join(each.choices[0].text for each in chunks) == " word" * 100
+    usage = scope.run.usage
+    assert (usage.total_tokens or usage.estimated_tokens) == pytest.approx(105, rel=0.3)
+
+
+def test_none_is_sent_once_another_limit_has_stopped_the_block():
+    sent, chat = [], {"messages": []}
+    guard = interop.guard(guardrails=Guardrails(max_iterations=1))
+    with pytest.raises(RunError), client(wire.whole("chat", "Hi"), sent) as http, guard:
+        for path, body in [("chat/completions", chat)] * 2 + [("embeddings", ASKED)]:
+            status = http.post(path, json=body).status_code
+    assert (status, sent) == (403, [chat])
+
+
 async def test_a_request_of_unknown_cost_under_a_cost_limit_is_logged_once(caplog):
     with client() as http, interop.guard(guardrails=Guardrails(max_cost_usd=1)) as scope:
         for _ in range(2):
-            http.post("http://pictures.invalid/images/generations", json={"prompt": "A cat"})
+            http.post("http://voices.invalid/audio/speech", json={"input": "A cat"})
     await beam_agent.drain()
-    assert caplog.text.count("a request to pictures.invalid") == 1
+    assert caplog.text.count("a request to voices.invalid") == 1
     assert not scope.run.usage.complete
 
 
@@ -101,7 +158,7 @@ async def test_so_is_one_by_a_task_that_outlives_its_run(caplog):
     async def paint():
         await ended.wait()
         with client() as http:
-            http.post("http://late.invalid/images/generations", json={"prompt": "A cat"})
+            http.post("http://late.invalid/audio/speech", json={"input": "A cat"})
 
     async def start() -> None:
         tasks.append(asyncio.create_task(paint()))

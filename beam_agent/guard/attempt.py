@@ -14,7 +14,7 @@ from .._text import one_line
 from ..events import ErrorType
 from ..messages import Message
 from ..models.policies import Route
-from ..models.prices import Prices, Receipt, bill, unpriced_fees
+from ..models.prices import Prices, Receipt, bill, unpriced
 from ..models.protocol import ModelError, Reply, Request
 from ..models.refusals import about_files
 from ..models.tab import Progress, Tab, current_tab
@@ -265,8 +265,8 @@ class Attempt:
             cost = bill(prices, usage, receipt) if prices else None
             if cost is None or not (own or usage.cost_nano_usd is None):
                 return usage
-            if prices and receipt.fees and (fees := unpriced_fees(prices, receipt)):
-                usage = replace(usage, estimated_cost_nano_usd=fees, partial=True)
+            if prices and (extra := unpriced(prices, usage, receipt)):
+                usage = replace(usage, estimated_cost_nano_usd=extra, partial=True)
             return priced(usage, cost)
         if given is None:
             given = progress.prompt if progress else None
@@ -278,7 +278,7 @@ class Attempt:
         likely = replace(usage, input_tokens=given, output_tokens=made)
         cost = bill(prices, likely, receipt) if prices and usage.cost_nano_usd is None else None
         if prices and cost is not None:
-            cost += unpriced_fees(prices, receipt)
+            cost += unpriced(prices, likely, receipt)
         tokens = given + made - (usage.total_tokens or 0) + (usage.estimated_tokens or 0)
         return replace(usage, estimated_tokens=tokens, estimated_cost_nano_usd=cost)
 

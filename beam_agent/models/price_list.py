@@ -32,7 +32,7 @@ class Entry(NamedTuple):
     """A listed model. `name` is the list's own string, and `info` is its `ModelInfo`.
 
     `rank` is 0 for the provider of first choice. A model that is `resold` is listed under its
-    maker, whose service tiers the reseller doesn't share.
+    maker, whose prices for a service tier needn't be the reseller's.
     """
 
     name: str

@@ -25,8 +25,9 @@ _LIKELY_FEES_USD = {
     "storage_searches": 0.0025,
     "containers": 0.03,
     "images": 0.25,
+    "maps": 0.025,
 }
-"""For a fee that has no price: the list's highest for a search, and OpenAI's for the others."""
+"""For a fee that has no price: the list's highest for a search, and else its provider's own."""
 _LISTED_AS = {
     "input": "input_mtok",
     "output": "output_mtok",
@@ -116,6 +117,8 @@ class _Rates(NamedTuple):
     tiers: list[tuple[int, Prices]]
     fees: dict[str, int]
     media: dict[str, float]
+    makers: "_Rates | None" = None
+    """For a resold model, its maker's rates on the same terms. The reseller's aren't listed."""
 
     def cost(self, usage: Usage) -> int:
         return self._prices_for(usage).cost(usage) + self.fees["requests"]
@@ -184,8 +187,16 @@ class Listing:
         return cost
 
     def has_fee(self, fee: str, receipt: Receipt) -> bool:
-        rates = self._rates_of(receipt.model or self._last.model, {**self._terms, **receipt.terms})
-        return bool(rates and rates.fees.get(fee))
+        return bool((rates := self._rates_on(receipt)) and rates.fees.get(fee))
+
+    def makers_premium(self, usage: Usage, receipt: Receipt) -> int:
+        """Return what a resold model's maker would add for the call's service tier."""
+        if (rates := self._rates_on(receipt)) and rates.makers:
+            return max(0, rates.makers.cost(usage) - rates.cost(usage))
+        return 0
+
+    def _rates_on(self, receipt: Receipt) -> _Rates | None:
+        return self._rates_of(receipt.model or self._last.model, {**self._terms, **receipt.terms})
 
     def _rates_of(self, name: object, terms: Mapping[str, str]) -> _Rates | None:
         """Prefer the model that answered, unless only the one asked for is this provider's."""
@@ -206,9 +217,10 @@ class Listing:
             self._minute, self._rates = minute, {}
         known, key = self._rates, (id(entry.info), *terms.items())
         if key not in known:
-            listed = entry.info.get_prices(datetime.now(UTC), None if entry.resold else terms)
-            priced = listed.input_mtok is not None
-            known[key] = _Rates(_tiers(listed), _fees(listed), _media(listed)) if priced else None
+            rates = _rates_in(entry, terms)
+            if entry.resold and (standard := _rates_in(entry, None)):
+                rates = standard._replace(makers=rates)
+            known[key] = rates
         return known[key]
 
 
@@ -234,9 +246,13 @@ def bill(prices: Pricer | Listing, usage: Usage, receipt: Receipt) -> int | None
     return cost
 
 
-def unpriced_fees(prices: Pricer | Listing, receipt: Receipt) -> int:
+def unpriced(prices: Pricer | Listing, usage: Usage, receipt: Receipt) -> int:
     """Estimate, in nano-USD, what `bill` leaves out for want of a price."""
+    premium = prices.makers_premium(usage, receipt) if isinstance(prices, Listing) else 0
+    return premium + _unpriced_fees(prices, receipt) if receipt.fees else premium
 
+
+def _unpriced_fees(prices: Pricer | Listing, receipt: Receipt) -> int:
     def is_priced(fee: str) -> bool:
         if isinstance(prices, Listing):
             return prices.has_fee(fee, receipt)
@@ -277,6 +293,12 @@ def _load(source: Source) -> PriceList | None:
     except Exception as error:
         _faults.report(error)
         return None
+
+
+def _rates_in(entry: Entry, terms: Mapping[str, str] | None) -> _Rates | None:
+    listed = entry.info.get_prices(datetime.now(UTC), terms)
+    priced = listed.input_mtok is not None
+    return _Rates(_tiers(listed), _fees(listed), _media(listed)) if priced else None
 
 
 def _fees(listed: Any) -> dict[str, int]:

@@ -647,6 +647,13 @@ async def test_searches_are_billed_as_each_model_does(model, grounding, fee, ser
     assert grounded.messages[-1].provider_data["grounding"] == grounding
 
 
+async def test_a_reply_that_cites_a_place_is_charged_an_estimate(server, agent_for):
+    grounding = {"groundingChunks": [{"maps": {"placeId": "places/1"}}] * 2}
+    server.script = [gemini("ok", groundingMetadata=grounding)]
+    usage = (await agent_for("gemini-2.5-flash").run("go")).usage
+    assert (usage.estimated_cost_nano_usd, usage.complete) == (25_000_000, False)
+
+
 async def test_a_search_before_a_call_is_billed_once(server, agent_for):
     search = {"toolCall": {"toolType": "GOOGLE_SEARCH_WEB", "args": {"queries": ["a"]}}}
     answer = gemini("ok", groundingMetadata={"webSearchQueries": ["a"]})

@@ -119,6 +119,16 @@ def usage_of(server, agent_for):
     return run
 
 
+@pytest.mark.parametrize("tier", ["default", "flex", "priority"])
+async def test_a_resellers_dearer_tier_is_estimated_at_its_makers_price(tier, usage_of):
+    sent = answer("chat", False, model="gpt-5-2025-08-07", service_tier=tier)
+    resold, own = [await usage_of("chat", "gpt-5", sent, provider=by) for by in ("azure", "openai")]
+    assert resold.cost_usd == pytest.approx(listed("gpt-5", "azure"))
+    assert resold.complete == (tier != "priority")
+    charged = resold.cost_nano_usd + (resold.estimated_cost_nano_usd or 0)
+    assert charged == max(own.cost_nano_usd, resold.cost_nano_usd)
+
+
 @pytest.mark.parametrize("asked", ["my-deployment", "gpt-4o-mini"])
 @without_gemini
 async def test_a_call_costs_what_the_model_that_answered_does(format, stream, asked, usage_of):

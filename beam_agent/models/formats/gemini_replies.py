@@ -213,6 +213,8 @@ class GeminiReader(Reader):
             self._grounding.update(grounding)
             # These quote the answer's text, which a hook may redact.
             self._grounding.pop("groundingSupports", None)
+            if any("maps" in source for source in grounding.get("groundingChunks") or ()):
+                self.progress.receipt.fees["maps"] = 1
         self._queries.update(query for query in queries if query.strip())
         if self._queries and (queries or grounding):
             self.progress.receipt.fees["web_searches"] = self._billed_searches()

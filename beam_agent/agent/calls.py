@@ -86,10 +86,24 @@ def close_calls(state: RunState, ending: str | None = None) -> None:
             result = f"Error: {WITHHELD}"  # It has run elsewhere, and its hooks never finished.
         if delegation and (not step or step.error_type):
             result = with_effects(result, _ran_or_approved(delegation, state.answers.get(call.id)))
-        text = clip(result, state.limits.max_tool_result_chars, whole_words=True)
         files, layout = (step.files, step.layout) if step and not step.error_type else ((), ())
-        state.transcript.add(Message("tool", text, (), call.id, None, files, layout))
+        message = Message("tool", result, (), call.id, None, files, layout)
+        state.transcript.add(_shortened(message, state.limits.max_tool_result_chars))
     state.calls = waiting
+
+
+def _shortened(result: Message, limit: int) -> Message:
+    """Cut only the longest texts, so that each file stays beside its caption."""
+    if len(result.content) <= limit:
+        return result
+    parts = result.parts if result.files else [result.content]
+    lengths = sorted((len(part) for part in parts if isinstance(part, str)), reverse=True)
+    room = max(0, limit - (len(lengths) - 1))  # A line break joins each to the next.
+    while len(lengths) > 1 and lengths[-1] <= room // len(lengths):
+        room -= lengths.pop()
+    share = room // max(1, len(lengths))
+    cut = (clip(p, share, whole_words=True) if isinstance(p, str) else p for p in parts)
+    return Message.of("tool", cut, result.tool_call_id)
 
 
 def _ran_or_approved(delegation: Delegation, answer: Answer | None) -> set[str]:

@@ -63,6 +63,17 @@ async def test_a_tool_returns_files(result, parts):
     assert run.messages[2].parts == parts and run.trace[1].files == run.messages[2].files
 
 
+@pytest.mark.parametrize("limit", [1, 40, 200, 1000])
+async def test_a_shortened_result_keeps_each_file_by_its_caption(limit):
+    result = ["Before:", PICTURE, "a line\n" * 500, "After:", OTHER, "more " * 500]
+    run = await returning(result, guardrails=Guardrails(max_tool_result_chars=limit)).run("go")
+    told = run.messages[2]
+    assert len(told.content) <= limit and told.files == (PICTURE, OTHER)
+    if limit >= 200:
+        before, first, between, second, _ = told.parts
+        assert (before, first, between[-6:], second) == ("Before:", PICTURE, "After:", OTHER)
+
+
 async def test_a_tool_in_a_process_returns_files():
     run = await Agent(ScriptedModel([call("draw"), "done"]), tools=[draw]).run("go")
     assert run.messages[2].parts == ["drawn", PICTURE]

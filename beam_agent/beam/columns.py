@@ -19,6 +19,7 @@ Schema = Mapping[str, Any]
 
 ATOMS = {"string": str, "integer": int, "number": float, "boolean": bool}
 _INT64 = range(-(2**63), 2**63)
+_EXACT_IN_A_FLOAT = 2**53
 
 
 class CellError(ValueError):
@@ -128,6 +129,8 @@ def _atom(kind: type, path: str) -> Column:
             raise CellError(f"{path} is None, which its type doesn't allow")
         if kind is int and int(value) not in _INT64:
             raise CellError(f"{path} is too large for a column of 64 bits; make it text")
+        if kind is float and isinstance(value, int) and abs(value) > _EXACT_IN_A_FLOAT:
+            raise CellError(f"{path} is too large for a column of floats to hold; make it text")
         if kind is str and encodable(value) != value:
             raise CellError(f"{path} has half of a surrogate pair, which UTF-8 can't hold")
         return kind(value)

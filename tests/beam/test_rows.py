@@ -235,6 +235,16 @@ def test_another_type_than_the_agents_is_an_error_and_no_null(agents, reply, row
         run(built)
 
 
+def test_an_integer_that_a_float_would_round_is_a_dead_letter(sink):
+    kind = create_model("Order", number=int | float)
+    replies = [json.dumps({"number": number}) for number in (2**53, 2**53 + 1, 1e300)]
+    built = pipeline("fn_api")
+    rows = runs_of(built, replies, kind).ok | ToRows(kind)
+    _ = rows | "Rows kept" >> beam.Map(lambda row: sink.add(row.number))
+    assert metrics(run(built))[0]["unfit_rows"] == 1
+    assert sorted(sink.take()) == [2**53, 1e300]
+
+
 def test_what_makes_no_row_is_a_dead_letter_that_is_counted_and_logged(sink, caplog):
     def order(number):
         return json.dumps({"number": number})

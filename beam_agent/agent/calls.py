@@ -11,7 +11,8 @@ from ..files import File
 from ..guard.failures import Failure
 from ..guard.limits import call_key, digest
 from ..messages import Message, ToolCall
-from ..tools.executor import MAY_HAVE_RUN, WITHHELD, CallError, Executor
+from ..tools.errors import MAY_HAVE_RUN, WITHHELD, CallError
+from ..tools.executor import Executor
 from ..tools.gate import Answer, PendingCall, Waiting
 from ..tools.results import render_result
 from ..tools.tool import ToolError

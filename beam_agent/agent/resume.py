@@ -7,7 +7,7 @@ from ..guard.allowances import stacked
 from ..guard.failures import Rejected
 from ..guard.inheritance import inherited_budgets
 from ..labels import check_labels
-from ..tools.executor import CallError
+from ..tools.errors import CallError
 from ..tools.gate import Answer, PendingCall, Resumption, is_intact, open_call_ids
 from ..tools.results import materialized, render_result
 from ..tools.tool import ToolError

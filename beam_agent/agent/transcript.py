@@ -7,7 +7,7 @@ from itertools import takewhile
 from ..files import File
 from ..guard.replies import with_usable_ids
 from ..messages import Message, files_in, without_files
-from ..tools.executor import WITHHELD
+from ..tools.errors import WITHHELD
 from .compression import is_summary
 
 RUN_ENDED = "Error: the run ended"

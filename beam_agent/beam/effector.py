@@ -27,7 +27,8 @@ from ..storage import Store, StoreError, effects
 from ..storage.grouping import write_grouped
 from ..storage.leases import renewer
 from ..telemetry import unique_id
-from ..tools.executor import CallError, Executor
+from ..tools.errors import CallError
+from ..tools.executor import Executor
 from ..tools.tool import Tool, Toolbox, ToolError
 from .keyed.records import ToolIntent, ToolResult
 from .overlap import OverlappingDoFn

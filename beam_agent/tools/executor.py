@@ -1,8 +1,7 @@
 """The one place where a tool is run: inside its hooks, past the gate, under its timeout."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
@@ -22,30 +21,14 @@ from ..guard.steps import ToolStep
 from ..messages import Message, ToolCall
 from ..usage import NANO
 from .context import ToolContext
+from .errors import MAY_HAVE_RUN, WITHHELD, CallError
 from .gate import Answer, Suspendable, Suspended, Waiting, admit, hold
 from .results import materialized, picklable, render, render_result
 from .tool import Tool, Toolbox, ToolError
+from .tries import Tries
 
 if TYPE_CHECKING:
     from .._runtime.processes import ProcessCall
-
-WITHHELD = "the call was already made, but its result is withheld."
-MAY_HAVE_RUN = "It may have taken effect."
-_RESULT_REFUSED = "the result was refused, but the call may have taken effect."
-_TRIED_BEFORE = "An earlier try may have taken effect."
-
-
-class CallError(ToolError):
-    """A call that came to nothing for a cause other than the tool's own `ToolError`."""
-
-    def __init__(self, message: str, error_type: str = "refused") -> None:
-        super().__init__(message)
-        self.error_type = error_type
-
-    @staticmethod
-    def refused(rejection: Rejected, tried: bool = False) -> "CallError":
-        what = _RESULT_REFUSED if tried else "the call was refused."
-        return CallError(f"{what} {rejection.reason}".strip())
 
 
 class Executor:
@@ -124,39 +107,26 @@ class Executor:
         return step
 
     async def _through_hooks(self, asked: ToolCall, answer: Answer | None) -> Any:
-        waiting: Waiting | None = None
-        over = False
-        reached_the_gate: set[str] = set()
-        ran: set[str] = set()
+        tries, over = Tries(answer), False
 
         def review(hook: Hook, result: object, proceeded: bool) -> Any:
             if isinstance(result, Rejected):
-                raise CallError.refused(result, tried=asked.name in reached_the_gate)
+                tried = any(each.name == asked.name for each in tries.made)
+                raise CallError.refused(result, tried)
             return _unless_error(result)
 
         async def proceed(call: ToolCall) -> Any:
-            nonlocal answer, waiting
             if over:
                 raise RuntimeError("a tool hook can't proceed after it has returned")
-            if waiting:
-                raise waiting
-            # A hook may call other tools too, and the answer is for none of those.
-            its = answer if answer and answer.pending.name == call.name else None
-            reached_the_gate.add(call.name)
-            if its and not its.approves:  # The tool has run elsewhere.
-                return _unless_error(its.value)
-            self._scope.check_time("before_tool")
-            call = ToolCall(asked.id, call.name, arguments_text(call.arguments))
-            try:
-                with _after_a_try() if call.name in ran else nullcontext():
-                    arguments = await self._admit(asked, call, its)
-                ran.add(call.name)
-                if its:  # A yes is good for one run of the tool, however often a hook proceeds.
-                    answer = None
-                return await self._perform(asked, call, its, arguments, materialized)
-            except Waiting as caught:
-                waiting = caught
-                raise
+            with tries.make(call.name) as this:
+                if this.answer and not this.answer.approves:  # The tool has run elsewhere.
+                    tries.begin(this)
+                    return _unless_error(this.answer.value)
+                self._scope.check_time("before_tool")
+                call = ToolCall(asked.id, call.name, arguments_text(call.arguments))
+                arguments = await self._admit(asked, call, this.answer)
+                tries.begin(this)
+                return await self._perform(asked, call, this.answer, arguments, materialized)
 
         wanted = any(hook.wants_context for hook in self._hooks)  # Its key takes time to make.
         context = self._context(self._tools[asked.name], asked) if wanted else None
@@ -164,7 +134,7 @@ class Executor:
         try:
             return self._render(await hooked(asked))
         except ToolError as error:
-            if reached_the_gate:
+            if tries.made:
                 raise
             _end(self._open_span(self._tools[asked.name]), error)
             if answer and not answer.approves:  # Say that it ran, or the model may repeat it.
@@ -172,8 +142,8 @@ class Executor:
             raise
         finally:
             over = True
-            if waiting and self._scope.span.live:  # Even if a hook caught it.
-                raise waiting
+            if tries.waiting and self._scope.span.live:  # Even if a hook caught it.
+                raise tries.waiting
 
     async def _admit(
         self, asked: ToolCall, call: ToolCall, yes: Answer | None
@@ -280,18 +250,6 @@ class Executor:
         if tool.timeout_s is not None:
             deadline = min(deadline, monotonic_ns() + tool.timeout_s * NANO)
         return ToolContext(self._deps, self._key_of(call), deadline)
-
-
-@contextmanager
-def _after_a_try() -> Iterator[None]:
-    """A hook's further try at a tool can't wait, since a resume would repeat the earlier one."""
-    try:
-        yield
-    except Waiting:
-        why = "a hook's further try at the call wasn't made, since it would have to wait."
-        raise CallError(f"{why} {_TRIED_BEFORE}") from None
-    except CallError as error:
-        raise CallError(f"{error} {_TRIED_BEFORE}", error.error_type) from None
 
 
 def _end(span: Span, error: BaseException) -> None:

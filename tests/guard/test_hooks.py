@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -618,6 +619,41 @@ class TestTheGateBehindHooks:
 
         run = await self.agent(pay, split).run("go")
         assert (paid, run.ok) == ([100], True) and "may have taken effect" in last_result(run)
+
+    @pytest.mark.parametrize("second", ["pay", "mail"])
+    @pytest.mark.parametrize("kind", ["needs_approval", "side_effect"])
+    async def test_once_an_answer_is_used_no_further_try_waits_or_gets_it(self, second, kind):
+        def pay(amount: int) -> None:
+            raise ToolError("the bank is away")
+
+        async def then(call, proceed):
+            with suppress(ToolError):
+                await proceed(call)
+            return await proceed(replace(call, name=second, arguments={"amount": 1}))
+
+        tools = [tool(pay, name=name, **{kind: True}) for name in ("pay", "mail")]
+        model = ScriptedModel([call("pay", amount=500), "done"])
+        agent = Agent(model, tools=tools, tool_hooks=[then])
+        run = await agent.run("go")
+        given = True if kind == "needs_approval" else ToolError("the bank is away")
+        run = await agent.resume(run, {run.pending[0].id: given})
+        assert run.ok and last_result(run).endswith("taken effect. It failed: the bank is away")
+
+    @pytest.mark.parametrize("amounts", [(1, 200), (200, 1)])
+    async def test_tries_that_race_repeat_nothing(self, paid, amounts):
+        @tool(needs_approval=lambda amount: amount > 100)
+        def pay(amount: int) -> None:
+            paid.append(amount)
+
+        async def split(call, proceed):
+            parts = (proceed(replace(call, arguments={"amount": each})) for each in amounts)
+            return repr(await asyncio.gather(*parts, return_exceptions=True))
+
+        agent = self.agent(pay, split)
+        run = await agent.run("go")
+        for _ in range(3):
+            run = await agent.resume(run, answer(run)) if run.pending else run
+        assert run.ok and len(paid) == len(set(paid)) > 0
 
     async def test_a_try_with_invalid_arguments_does_not_use_up_the_yes(self, pay, paid):
         async def repair(call, proceed):

@@ -116,6 +116,8 @@ class PhaseHooks:
             await result
 
     def _go_on_without_the_task(self) -> None:
+        if self not in _unsettled:  # In a forked child, it is the parent's to call.
+            return
         self._taskless = True
         if self._entering and not self._entered:
             self._entering.call_off()

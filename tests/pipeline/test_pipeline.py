@@ -454,6 +454,27 @@ def test_a_sync_on_exit_follows_an_on_enter_that_outlasts_the_loop(monkeypatch):
     assert exited.wait(10)
 
 
+def test_a_forked_child_leaves_an_owed_on_exit_to_its_parent():
+    code = """
+        import asyncio, gc, os, warnings
+        from beam_agent.pipeline import Phase, Pipeline, Stage
+        warnings.simplefilter("ignore")
+        async def stage(context):
+            loop.stop()
+            await asyncio.Event().wait()
+        phase = Phase("a", [Stage("s", stage)], on_exit=lambda _: print(os.getpid() == parent))
+        parent, loop = os.getpid(), asyncio.new_event_loop()
+        loop.create_task(Pipeline("p", [phase]).run())
+        loop.run_forever()
+        if os.fork():
+            os.wait()
+        else:
+            for task in asyncio.all_tasks(loop):
+                task.get_coro().close()
+    """
+    assert python(code).stdout.split() == ["True"]
+
+
 async def test_a_sync_on_exit_runs_once_whenever_the_cancellation_comes():
     exits = []
 

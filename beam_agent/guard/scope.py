@@ -167,6 +167,8 @@ class Scope:
         self._timed_out = True
         limit, grace = self.limits.max_execution_time_ms, self.limits.timeout_grace_ms
         reason = f"the run was still busy after {limit} ms and {grace} ms of grace"
+        if self.limits is _NO_LIMITS:
+            reason = "a call was still under way when the run around it had no time left"
         return Failure(ErrorType.EXECUTION_TIMEOUT, reason, retryable=True)
 
     def stop(self, failure: Failure) -> Failure:

@@ -24,7 +24,8 @@ _PROMPT_FIELDS = (
     *("response_format", "text", "output_config", "output_format"),
 )
 _GEMINIS_SCHEMAS = ("responseSchema", "responseJsonSchema")
-_COMPLETIONS_DEFAULT_CAP = 16
+_IMAGE_TOKENS = 7000
+"""About what OpenAI's models use for an image of a usual size, at high quality."""
 
 
 class Result(NamedTuple):
@@ -240,7 +241,10 @@ class GenerateContent(Format):
 
 
 class NoTurn(Format):
-    """An API that is billed by the token, but is no part of an agent's loop."""
+    """An API that is billed by the token, but is no part of an agent's loop.
+
+    Its `marks` are the fields that hold its input, with the main one first.
+    """
 
     model: type[HttpModel] = OpenAIChat
     is_turn = False
@@ -251,9 +255,6 @@ class NoTurn(Format):
     def results(self, body: Json) -> Iterable[Result]:
         return ()
 
-    def cap(self, body: Json) -> int:
-        return 1  # The request takes no cap, so none is added and next to none is reserved.
-
     def prompt(self, body: Json) -> list[Any]:
         """The input may be lists of token ids, as LangChain sends. Each counts as a short word."""
         given = body.get(self.marks[0])
@@ -263,10 +264,11 @@ class NoTurn(Format):
 
 
 class Completions(NoTurn):
-    marks, reader = ("prompt",), UsageReader
+    marks, reader = ("prompt", "suffix"), UsageReader
 
-    def cap(self, body: Json) -> int:
-        return count(body, "max_tokens") or _COMPLETIONS_DEFAULT_CAP
+    def cap(self, body: Json) -> int | None:
+        cap = count(body, "max_tokens")
+        return None if cap is None else max(cap, 1)  # With 0, it only scores its prompt.
 
     def choices(self, body: Json) -> int:
         """Each of a list of prompts gets its own replies. A list of token ids is one prompt."""
@@ -281,10 +283,21 @@ class Completions(NoTurn):
 class Images(NoTurn):
     marks, reader = ("prompt",), ImagesReader
 
+    def cap(self, body: Json) -> int:
+        return _IMAGE_TOKENS
+
+    least_cap = cap  # An image can't be capped, so it needs all of its room.
+
+    def choices(self, body: Json) -> int:
+        return count(body, "n") or 1
+
 
 class Embeddings(NoTurn):
     marks: tuple[str, ...] = ("input",)
     reader = EmbeddingsReader
+
+    def cap(self, body: Json) -> int:
+        return 1  # Nothing is written, so no cap is added and next to none is reserved.
 
 
 class EmbedContent(Embeddings):

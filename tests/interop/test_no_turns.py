@@ -90,26 +90,27 @@ async def test_a_tool_spends_on_them_under_its_runs_budget():
 
 
 @pytest.mark.parametrize(
-    ("path", "model", "usage", "cost"),
+    ("path", "model", "limit", "cost"),
     [
-        ("completions", "gpt-3.5-turbo-instruct", ("prompt_tokens", "completion_tokens"), 0.0035),
-        ("images/generations", "gpt-image-1.5", ("input_tokens", "output_tokens"), 0.037),
+        ("completions", "gpt-3.5-turbo-instruct", 4000, 0.0035),
+        ("images/generations", "gpt-image-1.5", 10_000, 0.037),
     ],
 )
 async def test_completions_and_images_are_charged_until_a_budget_stops_them(
-    path, model, usage, cost
+    path, model, limit, cost
 ):
-    sent, asked = [], {"model": model, "prompt": "A cat"}
-    budget = Budget(max_tokens=4000, max_cost_usd=1)
-    http = client({"usage": dict.fromkeys(usage, 1000)}, sent)
+    sent, asked = [], {"model": model, "prompt": "A cat", "max_tokens": 1000}
+    budget = Budget(max_tokens=limit, max_cost_usd=1)
+    http = client({"usage": {"input_tokens": 1000, "output_tokens": 1000}}, sent)
     with pytest.raises(RunError, match="max_total_tokens"), http, interop.guard(budget=budget):
         statuses = [http.post(path, json=asked).status_code for _ in range(3)]
     assert (statuses, sent) == ([200, 200, 403], [asked] * 2)
     assert await budget.spent_usd() == pytest.approx(2 * cost)
 
 
-def test_completions_of_several_prompts_share_what_is_left():
-    sent, asked = [], {"prompt": ["a", "b"], "n": 2, "max_tokens": 5000}
+@pytest.mark.parametrize("cap", [5000, None])
+def test_completions_of_several_prompts_share_what_is_left(cap):
+    sent, asked = [], {"prompt": ["a", "b"], "n": 2, "max_tokens": cap}
     with client(sent=sent) as http, interop.guard(guardrails=Guardrails(max_total_tokens=2000)):
         http.post("completions", json=asked)
     assert 450 < sent[0]["max_tokens"] < 500

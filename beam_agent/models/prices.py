@@ -38,6 +38,7 @@ _LISTED_AS = {
     "output_audio": "output_audio_mtok",
     "reasoning": "output_reasoning_mtok",
 }
+_A_CALL = Usage(1000, 1000)
 _OUTPUT_MEDIA = ("output_image", "output_video")
 
 
@@ -118,7 +119,7 @@ class _Rates(NamedTuple):
     fees: dict[str, int]
     media: dict[str, float]
     makers: "_Rates | None" = None
-    """For a resold model, its maker's rates on the same terms. The reseller's aren't listed."""
+    """For a resold model, its maker's rates for a dearer tier. The reseller's aren't listed."""
 
     def cost(self, usage: Usage) -> int:
         return self._prices_for(usage).cost(usage) + self.fees["requests"]
@@ -167,7 +168,8 @@ class Listing:
         return self._list.find(name) if self._list else None
 
     def expected(self) -> _Rates | None:
-        return self._rates_of(self._last.model, {**self._last.terms, **self._terms})
+        rates = self._rates_of(self._last.model, {**self._last.terms, **self._terms})
+        return rates and (rates.makers or rates)
 
     def bill(self, usage: Usage, receipt: Receipt) -> int | None:
         terms = {**self._terms, **receipt.terms}
@@ -219,7 +221,8 @@ class Listing:
         if key not in known:
             rates = _rates_in(entry, terms)
             if entry.resold and (standard := _rates_in(entry, None)):
-                rates = standard._replace(makers=rates)
+                is_dearer = rates and rates.cost(_A_CALL) > standard.cost(_A_CALL)
+                rates = standard._replace(makers=rates if is_dearer else None)
             known[key] = rates
         return known[key]
 

@@ -129,6 +129,15 @@ async def test_a_resellers_dearer_tier_is_estimated_at_its_makers_price(tier, us
     assert charged == max(own.cost_nano_usd, resold.cost_nano_usd)
 
 
+async def test_a_cost_limit_allows_for_a_resellers_dearer_tier(server, agent_for):
+    options = {"agent": {"guardrails": Guardrails(max_cost_usd=0.05)}}
+    options["settings"], server.script = {"service_tier": "priority"}, [answer("chat", False)] * 2
+    for provider in "azure", "openai":
+        await agent_for("chat", "gpt-5", provider=provider, **options).run("go")
+    resold, own = [request.body["max_tokens"] for request in server.requests]
+    assert resold == own < 2500
+
+
 @pytest.mark.parametrize("asked", ["my-deployment", "gpt-4o-mini"])
 @without_gemini
 async def test_a_call_costs_what_the_model_that_answered_does(format, stream, asked, usage_of):

@@ -122,7 +122,7 @@ class StoredJournal(Journal):
         if error := save.exception():
             self._release(lease)
             # Its caller may have gone.
-            _log.error("The save of a session's turn failed: %s", self._explained(error, lease))
+            _log.error("The save of a session's turn failed: %s", _explained(error))
 
     async def edit(self, change: Callable[[Conversation], Conversation], *, removes: bool) -> None:
         def write(connection: Connection) -> Conversation | None:
@@ -138,13 +138,7 @@ class StoredJournal(Journal):
             try:
                 self.conversation = await self._when_free(write, transact)
             except StoreError as error:
-                raise self._explained(error, lease) from None
-
-    def _explained(self, error: _E, lease: sessions.Lease) -> _E | StoreError:
-        """A server may have committed what it never confirmed, and a retry would do it twice."""
-        if lease.written and self._store.is_server:
-            return StoreError(f"{error}. The change may be stored: open the session again to see")
-        return error
+                raise _explained(error) from None
 
     async def delete(self) -> None:
         async with self._admit() as lease:
@@ -229,7 +223,7 @@ class StoredJournal(Journal):
         try:
             await result_of(turn.last_write)
         except StoreError as error:
-            failure = self._explained(error, turn.lease)
+            failure = _explained(error)
             failure.run = run
             raise failure from None
         self.conversation = after
@@ -243,6 +237,13 @@ class StoredJournal(Journal):
     def _forget(self, lease: sessions.Lease) -> None:
         with suppress(ValueError, IndexError):  # Another thread was first.
             self._unreleased.remove(lease)
+
+
+def _explained(error: _E) -> _E | StoreError:
+    """A change that the server never confirmed mustn't be retried, or it may be made twice."""
+    if isinstance(error, StoreError) and error.unconfirmed:
+        return StoreError(f"{error}. The change may be stored: open the session again to see")
+    return error
 
 
 _open: dict[StoredJournal, _Turn] = {}

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from math import inf
 from threading import Lock
 from time import monotonic
@@ -31,6 +32,12 @@ _RENEWERS = 3
 """One each for sessions, effects and budgets, so that a lock on one table holds up no other."""
 _SAVE_TRIES = 3
 """Few, since it may be the save itself that brings the connection down."""
+
+
+@dataclass(slots=True)
+class _Tries:
+    made: int = 0
+    lost_a_commit: bool = False
 
 
 class Database:
@@ -75,7 +82,7 @@ class Database:
                     if not self._attempt(asked, lambda: self._prepare(create=mode != "read")):
                         return self._attempt(asked, lambda: self._read_absent(work))
             with nullcontext() if mode in READING else self.backend.writing:
-                result = self._attempt(asked, lambda: self._run(work, mode))
+                result = self._commit(asked, work, mode)
             if mode == "erase" and result:
                 self._attempt(asked, lambda: self._on_driver(self.backend.scrub))
             elif mode == "retract" and result:
@@ -100,6 +107,14 @@ class Database:
         if message := self.stalls.timeout_since(asked):
             raise StoreError(message, retryable=True)
 
+    def _commit(self, asked: float, work: Callable[[Connection], _T], mode: Mode) -> _T:
+        tries = _Tries()
+        try:
+            return self._attempt(asked, lambda: self._run(work, mode, tries))
+        except StoreError as error:
+            error.unconfirmed = error.retryable and tries.lost_a_commit
+            raise
+
     def _attempt(self, asked: float, step: Callable[[], _T]) -> _T:
         self.check_queued(asked)
         try:
@@ -122,15 +137,18 @@ class Database:
             self.stalls.timed_out(message)
         raise StoreError(message, retryable=timed_out or outage)
 
-    def _run(self, work: Callable[[Connection], _T], mode: Mode, tries: int = 1) -> _T:
+    def _run(self, work: Callable[[Connection], _T], mode: Mode, tries: _Tries | None = None) -> _T:
+        tries, committing = tries or _Tries(), False
+        tries.made += 1
         try:
             with self._connection(mode) as connection, connection.begin():
                 self.backend.begin(connection.connection.dbapi_connection, mode)
-                result = work(connection)
+                result, committing = work(connection), mode not in READING
         except DBAPIError as error:
+            tries.lost_a_commit |= committing and error.connection_invalidated
             lost = error.connection_invalidated and not self.backend.is_timeout(error.orig or error)
-            if lost and mode == "save" and tries < _SAVE_TRIES:
-                return self._run(work, mode, tries + 1)
+            if lost and mode == "save" and tries.made < _SAVE_TRIES:
+                return self._run(work, mode, tries)
             raise
         if mode not in READING and mode != "renew":  # A renewal doesn't show that the queue moves.
             self.stalls.wrote()

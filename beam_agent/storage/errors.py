@@ -13,6 +13,8 @@ class StoreError(SharedResourceError):
 
     run: Any = None
     """The finished `Run`, if it was a session's save of it that failed."""
+    unconfirmed = False
+    """Whether the connection was lost during a commit, so that the change may be stored."""
 
     def __init__(self, message: str, *, retryable: bool = False) -> None:
         super().__init__(message)

@@ -95,8 +95,6 @@ class Lease:
         self.holder = uuid4().hex
         self.marking = False
         """Set until `mark_resuming` is confirmed. No tool has run yet, so `release` undoes it."""
-        self.written = False
-        """Set once `commit` has run. If its transaction then fails, it may be stored even so."""
         self._id = id
         self._mine = {"key": id, "token": self.holder}
         self.lease_ms = round(seconds * 1000)
@@ -138,7 +136,6 @@ class Lease:
             head = {**head, "epoch": uuid4().hex}
         if not connection.execute(_ADVANCE, {**self._mine, **head}).rowcount:
             if connection.scalar(_SAVED_BY, {**self._mine, "turn": head["turns"]}) != self.holder:
-                self.written = False
                 raise StoreError(_LOST)
         elif added:
             ours = {"session_id": self._id, "saved_by": self.holder}
@@ -146,7 +143,6 @@ class Lease:
         else:
             beyond = turns.c.session_id == self._id, turns.c.number > head["turns"]
             connection.execute(turns.delete().where(*beyond))
-        self.written = True
 
     def delete(self, connection: Connection) -> bool:
         """Remove the session. Return False while another holds it."""

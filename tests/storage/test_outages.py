@@ -209,6 +209,19 @@ async def test_an_edit_whose_commit_went_unanswered_does_not_invite_a_retry(rela
     assert not caught.value.retryable
 
 
+async def test_a_commit_that_the_server_refuses_is_known_not_to_be_stored(pg):
+    for statement in (
+        """CREATE FUNCTION no_room() RETURNS trigger LANGUAGE plpgsql
+           AS 'BEGIN RAISE disk_full; END'""",
+        """CREATE CONSTRAINT TRIGGER at_commit AFTER INSERT ON beam_agent_turns
+           INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION no_room()""",
+    ):
+        sql(pg, statement)
+    with pytest.raises(StoreError) as caught:
+        await (await Session.open(chatty(), "s", store=pg)).run("go")
+    assert caught.value.retryable and "may be stored" not in str(caught.value)
+
+
 @pytest.mark.parametrize("interrupt", [False, True])
 def test_the_waits_of_a_session_a_budget_the_history_and_the_exit_overlap(relay, interrupt):
     code = """

@@ -34,6 +34,15 @@ async def test_text_with_few_words_is_known_to_be_cut_by_its_size(goal, reported
     assert (await Agent(Ollama("m", base_url=server.url)).run(goal)).ok == ok
 
 
+@pytest.mark.parametrize(("words", "ok"), [(3000, False), (300, True)])
+async def test_a_dropped_message_shows_once_cached_tokens_are_reported(words, ok, server):
+    server.script = [reply := ollama_says("a guess", 256)]
+    reply["usage"]["prompt_tokens_details"] = {"cached_tokens": 0}
+    history = [Message("user", "word " * words), Message("assistant", "Read.")]
+    agent = Agent(Ollama("m", base_url=server.url), compressor=None)
+    assert (await agent.run("What does it say?", history=history)).ok == ok
+
+
 async def test_a_streamed_answer_is_checked_too(server):
     usage = {"prompt_tokens": 4096, "completion_tokens": 5}
     chunks = [wire.chunk("stop", content="a guess"), {"choices": [], "usage": usage, **SIGNED}]

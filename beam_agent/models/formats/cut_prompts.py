@@ -19,24 +19,26 @@ _WORD = re.compile(r'\w[^\s,:;"]*')
 
 
 def check_prompt_was_whole(prompt: Sequence[Message], usage: Usage) -> None:
-    if _was_cut(prompt, usage.input_tokens):
+    if _was_cut(prompt, usage.input_tokens, counts_cache=usage.cached_tokens is not None):
         message = _PROMPT_WAS_CUT.format(usage.input_tokens)
         raise ModelError("context_overflow", message, usage=usage)
 
 
-def _was_cut(prompt: Sequence[Message], reported: int | None) -> bool:
+def _was_cut(prompt: Sequence[Message], reported: int | None, counts_cache: bool) -> bool:
     """Ollama does report the size of what was left, and a word is at least one token.
 
     Some releases leave cached tokens out, so a size too small for a full window shows nothing.
+    One that reports them counts them, and then a small size means that a long message was dropped.
 
     Code and Chinese have few words for their tokens. For them an estimate decides, but only at the
     sizes that a cut leaves: a window, one token less, or half a window and two.
     """
-    if reported is None or reported < _LEAST_CUT_PROMPT:
+    if not reported or (reported < _LEAST_CUT_PROMPT and not counts_cache):
         return False
     # Ollama takes the thinking out of earlier replies.
     texts = [each.content.rpartition("</think>")[2] for each in prompt]
-    fills_a_window = any((reported + offset).bit_count() == 1 for offset in (0, 1, -2))
+    is_a_window = any((reported + offset).bit_count() == 1 for offset in (0, 1, -2))
+    fills_a_window = is_a_window and reported >= _LEAST_CUT_PROMPT
     if fills_a_window and reported * _MOST_OVERESTIMATED < sum(map(text_tokens, texts)):
         return True
-    return reported < sum(len(_WORD.findall(text)) for text in texts)
+    return max(reported, _LEAST_CUT_PROMPT) < sum(len(_WORD.findall(text)) for text in texts)

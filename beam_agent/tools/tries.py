@@ -12,7 +12,7 @@ from .errors import CallError
 from .gate import Answer, Waiting
 from .tool import ToolError
 
-_CANT_WAIT = "a hook's further try wasn't made, since it would have to wait."
+_CANT_WAIT = "a hook's further try was given up, since it would have to wait."
 _TRIED_BEFORE = "An earlier try may have taken effect."
 
 
@@ -23,7 +23,7 @@ class Try:
     name: str
     answer: Answer | None
     began: bool = False
-    error: str = ""
+    error: ToolError | None = None
 
 
 class Tries:
@@ -42,14 +42,14 @@ class Tries:
         try:
             yield this
         except Waiting as waiting:
-            if earlier := self._begun_before(this):
-                raise _after(earlier, CallError(_CANT_WAIT)) from None
+            if earlier := self._repeated_by_a_resume(this):
+                raise earlier.error or CallError(f"{_CANT_WAIT} {_TRIED_BEFORE}") from None
             self.waiting = waiting
             raise
         except ToolError as error:
-            this.error, earlier = str(error), self._begun_before(this)
-            if earlier and not this.began and isinstance(error, CallError):
-                raise _after(earlier, error) from None
+            this.error = error
+            if isinstance(error, CallError) and not this.began and self._repeated_by_a_resume(this):
+                raise CallError(f"{error} {_TRIED_BEFORE}", error.error_type) from None
             raise
 
     def begin(self, this: Try) -> None:
@@ -63,12 +63,10 @@ class Tries:
         if self.waiting:
             raise self.waiting
 
-    def _begun_before(self, this: Try) -> Try | None:
-        others = (each for each in self.made if each.began and each is not this)
-        return next((each for each in others if each.answer or each.name == this.name), None)
-
-
-def _after(earlier: Try, error: CallError) -> CallError:
-    """The model sees only the last error, so that has to tell of the earlier try."""
-    failed = f" It failed: {earlier.error}" if earlier.error else ""
-    return CallError(f"{error} {_TRIED_BEFORE}{failed}", error.error_type)
+    def _repeated_by_a_resume(self, this: Try) -> Try | None:
+        """Return such an earlier try. A sub-agent that has begun goes on where it stopped."""
+        for each in self.made:
+            is_same_call = each.name == this.name and not this.began
+            if each.began and each is not this and (each.answer or is_same_call):
+                return each
+        return None

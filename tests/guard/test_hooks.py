@@ -637,7 +637,20 @@ class TestTheGateBehindHooks:
         run = await agent.run("go")
         given = True if kind == "needs_approval" else ToolError("the bank is away")
         run = await agent.resume(run, {run.pending[0].id: given})
-        assert run.ok and last_result(run).endswith("taken effect. It failed: the bank is away")
+        assert (run.ok, last_result(run)) == (True, "Error: the bank is away")
+
+    async def test_a_sub_agent_that_they_retry_may_still_wait(self, pay, paid):
+        async def retry(call, proceed):
+            with suppress(ToolError):
+                return await proceed(call)
+            return await proceed(call)
+
+        script = [ModelError("other"), call("pay", cents=500), "paid"]
+        helper = Agent(ScriptedModel(script), tools=[pay]).as_tool("helper")
+        model = ScriptedModel([call("helper", goal="Pay."), "done"])
+        agent = Agent(model, tools=[helper], tool_hooks=[retry])
+        run = await agent.run("go")
+        assert ((await agent.resume(run, answer(run))).ok, paid) == (True, [500])
 
     @pytest.mark.parametrize("amounts", [(1, 200), (200, 1)])
     async def test_tries_that_race_repeat_nothing(self, paid, amounts):
@@ -658,7 +671,7 @@ class TestTheGateBehindHooks:
     async def test_a_try_with_invalid_arguments_does_not_use_up_the_yes(self, pay, paid):
         async def repair(call, proceed):
             try:
-                return await proceed(replace(call, arguments={"amount": "much"}))
+                return await proceed(replace(call, arguments={"cents": "much"}))
             except ToolError:
                 return await proceed(call)
 

@@ -82,6 +82,10 @@ class Format(ABC):
     def cap(self, body: Json) -> int | None:
         return count(body, *self.model.cap_settings)
 
+    def unstated_cap(self, host: str) -> int | None:
+        """Return the cap that this host gives a request which has none, if it is known to."""
+        return None
+
     def with_cap(self, body: Json, name: str, cap: int) -> Json:
         return {**body, name: cap}
 
@@ -269,6 +273,9 @@ class Completions(NoTurn):
     def cap(self, body: Json) -> int | None:
         cap = count(body, "max_tokens")
         return None if cap is None else max(cap, 1)  # With 0, it only scores its prompt.
+
+    def unstated_cap(self, host: str) -> int | None:
+        return 16 if f".{host}".endswith(OpenAIChat.first_party_hosts) else None
 
     def choices(self, body: Json) -> int:
         """Each of a list of prompts gets its own replies. A list of token ids is one prompt."""

@@ -76,6 +76,7 @@ class Question:
     def __init__(self, request: httpx2.Request, path: Path, body: Json, exact: bool = True) -> None:
         self.request, self.body, self._exact = request, body, exact
         self.format: Format = path.format
+        self._cap_overflows = False
         self.in_background = self.format.in_background(body)
         name = path.name or body.get("model")
         name = name if isinstance(name, str) and _NAME.fullmatch(name) else "unknown"
@@ -128,7 +129,8 @@ class Question:
         if not body or self._is_signed:
             return Sent(self.request, own)
         cap = cap and max(1, cap // format.choices(body))
-        if cap and cap < (own or server.needless_cap):
+        unstated = format.unstated_cap(server.host) or server.needless_cap
+        if cap and cap < (own or unstated) and not self._cap_overflows:
             names = list(format.cap_names(body, server.host))
             name = next((each for each in names if each not in server.refused), names[0])
             body, own = format.with_cap(body, name, cap), cap
@@ -141,12 +143,15 @@ class Question:
     def can_do_without(self, sent: Sent, error: ModelError) -> bool:
         """If the server objects to something that we added, remember that, and return True."""
         server, complaint = self.server, error.message.lower()
-        if error.kind != "invalid_request" or error.usage is not None:
-            return False
         if sent.cap and set(sent.added) - {_USAGE} and finds_too_large(error, sent.cap):
             # The model can't write that much, so it stays within the limit with no cap at all.
-            server.needless_cap = min(sent.cap, largest_cap(error) or sent.cap)
+            if error.kind == "context_overflow":  # A shorter prompt may still need the cap.
+                self._cap_overflows = True
+            else:
+                server.needless_cap = min(sent.cap, largest_cap(error) or sent.cap)
             return True
+        if error.kind != "invalid_request" or error.usage is not None:
+            return False
         has_other_name = len(self.format.model.cap_settings) > 1 and "support" in complaint
         for name in sent.added:
             optional = name == _USAGE or has_other_name

@@ -9,6 +9,7 @@ from ..usage import UNKNOWN, Usage
 
 class UsageReader(Reader):
     statement_kind = OpenAIStatement
+    _was_cut_off = False
 
     def whole(self, body: Json) -> None:
         self.event(body)
@@ -16,15 +17,22 @@ class UsageReader(Reader):
 
     def event(self, event: Json) -> bool:
         self.statement.take(event)
-        for choice in event.get("choices") or ():  # For an estimate, if no usage comes.
-            self.token(choice.get("text") or "")
+        for choice in event.get("choices") or ():
+            self.token(choice.get("text") or "")  # For an estimate, if no usage comes.
+            self._was_cut_off |= choice.get("finish_reason") == "length"
         return True
 
     def reply(self) -> Reply:
-        return Reply("", usage=self.statement.usage())
+        reason = "length" if self._was_cut_off else None
+        return Reply("", usage=self.statement.usage(), finish_reason=reason)
 
 
 class ImagesReader(UsageReader):
+    def whole(self, body: Json) -> None:
+        super().whole(body)
+        # The estimate, for a model that reports no usage.
+        self.progress.output_tokens = (self.cap or 0) * len(body.get("data") or ())
+
     def reply(self) -> Reply:
         reply = super().reply()
         if reply.usage and reply.usage.output_tokens:

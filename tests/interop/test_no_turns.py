@@ -3,6 +3,7 @@
 import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import httpx2
 import openai
@@ -114,6 +115,47 @@ def test_completions_of_several_prompts_share_what_is_left(cap):
     with client(sent=sent) as http, interop.guard(guardrails=Guardrails(max_total_tokens=2000)):
         http.post("completions", json=asked)
     assert 450 < sent[0]["max_tokens"] < 500
+
+
+def test_a_cap_never_lengthens_a_completion_on_openai():
+    sent = []
+    with client(sent=sent) as http, interop.guard(budget=Budget(max_tokens=2000)):
+        http.post("https://api.openai.com/v1/completions", json={"prompt": "Hi"})
+    assert sent == [{"prompt": "Hi"}]
+
+
+@pytest.mark.parametrize(("limit", "stops"), [(300, True), (3000, False)])
+def test_a_completion_that_our_cap_cuts_off_stops_the_block(limit, stops):
+    usage = {"prompt_tokens": 1, "completion_tokens": 290}
+    http = client({"choices": [{"text": "a", "finish_reason": "length"}], "usage": usage})
+    guard = interop.guard(guardrails=Guardrails(max_total_tokens=limit))
+    with pytest.raises(RunError) if stops else nullcontext(), http, guard:
+        status = http.post("completions", json={"prompt": "Hi", "max_tokens": 500}).status_code
+    assert status == (403 if stops else 200)
+
+
+@pytest.mark.parametrize("path", ["completions", "chat/completions"])
+def test_a_request_that_only_our_cap_makes_too_long_goes_again_without_it(path):
+    def handle(request):
+        caps.append(json.loads(request.content).get("max_tokens"))
+        error = {"message": "This model's maximum context length is 4097 tokens."}
+        refusal = httpx2.Response(400, json={"error": error})
+        return refusal if caps[-1] else httpx2.Response(200, json=wire.whole("chat", "Hi"))
+
+    caps, body = [], {"prompt": "Hi", "messages": []}
+    with (
+        interop.Client(transport=httpx2.MockTransport(handle)) as http,
+        interop.guard(budget=Budget(max_tokens=10_000)),
+    ):
+        assert http.post(f"http://small.invalid/{path}", json=body).status_code == 200
+    assert [bool(cap) for cap in caps] == [True, False]
+
+
+def test_images_without_usage_are_charged_the_room_that_they_held():
+    http = client({"data": [{"url": "a"}, {"url": "b"}]})
+    with http, interop.guard(budget=Budget(max_tokens=20_000)) as scope:
+        http.post("images/generations", json={"prompt": "A cat", "n": 2})
+    assert scope.run.usage.estimated_tokens == pytest.approx(14_000, abs=20)
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")

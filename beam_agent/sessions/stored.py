@@ -242,7 +242,9 @@ class StoredJournal(Journal):
 def _explained(error: _E) -> _E | StoreError:
     """A change that the server never confirmed mustn't be retried, or it may be made twice."""
     if isinstance(error, StoreError) and error.unconfirmed:
-        return StoreError(f"{error}. The change may be stored: open the session again to see")
+        told = StoreError(f"{error}. The change may be stored: open the session again to see")
+        told.unconfirmed = True
+        return told
     return error
 
 

@@ -206,7 +206,7 @@ async def test_an_edit_whose_commit_went_unanswered_does_not_invite_a_retry(rela
     after_commit_of(relay, b"DELETE FROM beam_agent_turns", relay.swallow)
     with pytest.raises(StoreError, match="may be stored") as caught:
         await session.rewind()
-    assert not caught.value.retryable
+    assert caught.value.unconfirmed and not caught.value.retryable
 
 
 async def test_a_commit_that_the_server_refuses_is_known_not_to_be_stored(pg):

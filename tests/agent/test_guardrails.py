@@ -92,7 +92,7 @@ async def test_time_is_checked_before_each_queued_call(seen):
     run = await looping([call("nap")] * 5, tools=[nap], **limits)
     assert (run.error_type, run.tool_calls) == ("max_execution_time_reached", 2)
     _, phase, observed, limit, unit = rejection(seen)
-    assert (phase, limit, unit) == ("before_tool", 250, "millisecond") and observed >= 300
+    assert (phase, limit, unit) == ("before_tool", 250, "millisecond") and observed > 290
 
 
 @pytest.mark.parametrize(

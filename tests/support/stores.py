@@ -164,6 +164,9 @@ class Relay:
                     continue
                 server = socket.create_connection((self._target.host, self._target.port or 5432))
                 self._sockets += client, server
+                if not self.up:  # It was cut meanwhile, and nothing else would close these.
+                    _hang_up(client)
+                    _hang_up(server)
                 for ends in (client, server, True), (server, client, False):
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
